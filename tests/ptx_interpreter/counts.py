@@ -25,8 +25,10 @@ class Counts:
 
     def per_cta(self, opcode: str) -> list[int]:
         """The executions of all statements whose opcode starts with this regular expression."""
-        chosen = [re.match(opcode, each.opcode) is not None for each in self.statements]
-        return self.table[:, torch.tensor(chosen)].sum(1).tolist()
+        opcodes = [each.opcode for each in self.statements]
+        matching = {each for each in set(opcodes) if re.match(opcode, each)}
+        chosen = [index for index, each in enumerate(opcodes) if each in matching]
+        return self.table[:, chosen].sum(1).tolist()
 
     def total(self, opcode: str) -> int:
         return sum(self.per_cta(opcode))

@@ -1,6 +1,7 @@
 """The interpreter's counterpart of the CUDA driver: modules, buffers, tensor maps, launches."""
 
 import ctypes
+import functools
 import weakref
 
 import torch
@@ -17,6 +18,7 @@ CONTRACTS = frozenset(
         "generic-address",
         "mbarrier-init-fence",
         "mma-order",
+        "mma-shape-order",
         "peer-launch",
         "proxy-fence-after-read",
         "same-value-store",
@@ -26,6 +28,7 @@ CONTRACTS = frozenset(
         "unobserved-phase",
         "wgmma-fence",
         "wgmma-same-instruction",
+        "wgmma-shape-fence",
     }
 )
 
@@ -58,6 +61,12 @@ def _span_bytes(tensor):
     return (last + 1) * tensor.element_size()
 
 
+def _poison(dtype):
+    if dtype.is_floating_point:
+        return float("nan")
+    return -128 if dtype == torch.int8 else 0xFF
+
+
 class Memory:
     """The CPU tensors that a series of launches may touch, each from its first element to its last.
 
@@ -73,7 +82,7 @@ class Memory:
                 raise ValueError(f"the interpreter needs CPU tensors, not {tensor.device}")
             is_output = position < len(outputs)
             if is_output:
-                tensor.fill_(float("nan") if tensor.is_floating_point() else 0xFF)
+                tensor.fill_(_poison(tensor.dtype))
             library.load().ptx_add_buffer(
                 self._handle, tensor.data_ptr(), _span_bytes(tensor), is_output
             )
@@ -108,9 +117,13 @@ class Kernel:
         _check(library.load().ptx_compile(ptx.encode(), ctypes.byref(self._handle)))
         weakref.finalize(self, library.load().ptx_delete_kernel, self._handle)
 
-    def _new_counts(self, grid):
+    @functools.cached_property
+    def _listing(self):
         name, *rows = library.load().ptx_list_statements(self._handle).decode().splitlines()
-        statements = tuple(Statement(int(line), opcode) for line, opcode in map(str.split, rows))
+        return name, tuple(Statement(int(line), opcode) for line, opcode in map(str.split, rows))
+
+    def _new_counts(self, grid):
+        name, statements = self._listing
         return Counts(name, statements, torch.zeros(grid, len(statements), dtype=torch.int32))
 
     def launch(

@@ -70,7 +70,7 @@ class Tensors:
 
     def parameters(self):
         maps = [
-            encode_tensor_map(**self._map_layout(matrix), element_bytes=2, swizzle_bytes=128)
+            encode_tensor_map(**{"element_bytes": 2, **self._map_layout(matrix)}, swizzle_bytes=128)
             for matrix in (self.source, self.target)
         ]
         return [*maps, *(struct.pack("Q", x.data_ptr()) for x in (self.source, self.out))]

@@ -56,6 +56,15 @@ def high(operation):
     return f"{operation}; mov.b64 {{%r1, %r0}}, %d0"
 
 
+def fp8(operation):
+    return f"{operation}; cvt.u32.u16 %r0, %h0"
+
+
+def halves(opcode, *pairs):
+    moves = "".join(f"mov.b32 %r{i}, {pair}; " for i, pair in enumerate(pairs))
+    return f"{moves}{opcode} %r0, " + ", ".join(f"%r{i}" for i in range(len(pairs)))
+
+
 def packed(operation):
     """The two halves of a 64-bit result, the high one subtracted from the low one."""
     return f"""
@@ -113,6 +122,38 @@ def packed(operation):
         (f"cvt.rni.f32.f32 %r0, {literal(2.5)}", bits(2.0)),
         (f"cvt.rn.bf16x2.f32 %r0, {literal(1.0)}, {literal(-2.0)}", 0x3F80C000),
         (f"cvt.rn.f16x2.f32 %r0, {literal(1e5)}, {literal(1.0)}", 0x7C003C00),
+        (f"cvt.rn.satfinite.f16x2.f32 %r0, {literal(1e5)}, {literal(-math.inf)}", 0x7BFFFBFF),
+        (f"cvt.rn.satfinite.f16x2.f32 %r0, 0f7FC00000, {literal(1.0)}", 0x7FFF3C00),
+        (f"cvt.rn.satfinite.bf16x2.f32 %r0, 0f7F7FFFFF, {literal(-math.inf)}", 0x7F7FFF7F),
+        (f"cvt.rn.satfinite.bf16x2.f32 %r0, {literal(1.0)}, 0f7FC00000", 0x3F807FFF),
+        ("cvt.pack.sat.u8.s32.b32 %r0, 300, -5, 0xABCD1234", 0x1234FF00),
+        ("cvt.pack.sat.s8.s32.b32 %r0, -300, 200, 1", 0x0001807F),
+        (f"cvt.rni.s32.f32 %r0, {literal(-2.5)}", 2**32 - 2),
+        (f"cvt.rni.s32.f32 %r0, {literal(2.0**31)}", 0x7FFFFFFF),
+        ("cvt.rni.s32.f32 %r0, 0f7FC00000", 0),
+        (f"cvt.rni.sat.s8.f32 %r0, {literal(-200.0)}", 0xFFFFFF80),
+        (f"cvt.rni.s8.f32 %h0, {literal(-3.5)}; mov.b32 %r0, {{%h0, %h0}}", 0xFFFCFFFC),
+        (f"cvt.rni.sat.u8.f32 %r0, {literal(255.5)}", 255),
+        (f"cvt.rni.u8.f32 %r0, {literal(-7.0)}", 0),
+        ("cvt.rn.f32.s32 %r0, -16777219", bits(-16777220.0)),
+        (fp8(f"cvt.rn.satfinite.e4m3x2.f32 %h0, {literal(-math.inf)}, 0f7FC00000"), 0xFE7F),
+        (fp8("mov.b32 %r1, 0x3C007C00; cvt.rn.satfinite.e5m2x2.f16x2 %h0, %r1"), 0x3C7B),
+        ("cvt.rn.f16x2.e4m3x2 %r0, 0xB87F", 0xBC007FFF),
+        (halves("add.f16x2", 0x3C00C000, 0x40003C00), 0x4200BC00),
+        (halves("mul.rn.bf16x2", 0x40004040, 0xC0004000), 0xC08040C0),
+        # The products are ties, which an addend far below a float's last bit decides.
+        (halves("fma.rn.bf16x2", 0x3F883F88, 0x3F883F98, 0x00018001), 0x3F913FA1),
+        (halves("fma.rn.f16x2", 0x50205020, 0x50105030, 0x00018001), 0x64316451),
+        (halves("max.f16x2", 0x7E003C00, 0xC0004000), 0xC0004000),
+        (halves("max.NaN.bf16x2", 0x7FC03F80, 0xC0000000), 0x7FFF3F80),
+        (halves("max.xorsign.abs.bf16x2", 0xC000C000, 0x3F80C040), 0xC0004040),
+        (halves("ex2.approx.ftz.bf16x2", 0xC2FE4000), 0x00004080),
+        (f"max.abs.f32 %r0, {literal(1.0)}, {literal(2.0)}, {literal(-3.0)}", bits(3.0)),
+        (f"fma.rm.f32 %r0, {literal(-0.25)}, {literal(1.0)}, 0f4B400000", 0x4B3FFFFF),
+        (f"fma.rz.f32 %r0, {literal(0.75)}, {literal(1.0)}, 0fCB400000", 0xCB3FFFFF),
+        ("testp.infinite.f32 %p0, 0fFF800000; selp.u32 %r0, 1, 0, %p0", 1),
+        ("testp.finite.f32 %p0, 0f7FC00000; selp.u32 %r0, 1, 0, %p0", 0),
+        ("setp.equ.f32 %p0, 0f7FC00000, 0f7F800000; selp.u32 %r0, 1, 0, %p0", 1),
         (f"max.f32 %r0, 0f7FC00000, {literal(-3.0)}", bits(-3.0)),
         (f"max.NaN.f32 %r0, 0f7FC00000, {literal(-3.0)}", NAN),
         (f"max.f32 %r0, {literal(-0.0)}, {literal(0.0)}", 0),
@@ -168,6 +209,11 @@ def test_scalars(code, expected):
         ("mov.u32 %r0, %lanemask_eq", lambda lane: 2**lane),
         ("mov.u32 %r0, %lanemask_ge", lambda lane: 2**32 - 2**lane),
         ("mov.u32 %r0, %lanemask_gt", lambda lane: 2**32 - 2 * 2**lane),
+        (
+            "mad.lo.u32 %r0, thread, 0x20002, 0x10000;"  # each element is its own number
+            "movmatrix.sync.aligned.m8n8.trans.b16 %r0, %r0",
+            lambda lane: (16 * (lane % 4) + lane // 4) * 0x10001 + 0x80000,
+        ),
         ("bar.red.popc.u32 %r0, 0, !first", lambda lane: 31),
     ],
 )
@@ -184,6 +230,22 @@ def test_rounding_to_16_bits(name, dtype):
     values = (high * 2**12 + torch.arange(2**15, dtype=torch.int32) % 3 - 1).view(torch.float32)
     actual = elementwise(f"cvt.rn.{name}.f32 %h0, %r0; cvt.f32.{name} %r1, %h0;", values)
     torch.testing.assert_close(actual, values.to(dtype).float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("e4m3", torch.float8_e4m3fn), ("e5m2", torch.float8_e5m2)]
+)
+def test_rounding_to_8_bits(name, dtype):
+    """Every exponent, with ties and their neighbours."""
+    steps = torch.arange(3 * 2**14, dtype=torch.int32)
+    values = (steps // 3 * 2**18 + steps % 3 - 1).view(torch.float32)
+    code = f"""
+        cvt.rn.satfinite.{name}x2.f32 %h0, 0f00000000, %r0;
+        cvt.rn.f16x2.{name}x2 %r1, %h0;
+        cvt.f32.f16 %r1, %r1;"""
+    largest = torch.finfo(dtype).max
+    expected = values.clamp(-largest, largest).to(dtype).float()
+    torch.testing.assert_close(elementwise(code, values), expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_exp2_is_within_the_two_ulps_that_the_isa_allows():

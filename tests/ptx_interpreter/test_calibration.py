@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from tests.ptx_interpreter import SCHEDULES, Finding, triton_kernels
+from tests.ptx_interpreter import SCHEDULES, Finding, gluon_kernel, triton_kernels
 from tests.ptx_interpreter.triton_kernels import TILE
 from tests.support.oracle import Inputs, assert_rows_close, oracle, relative_l2
 
@@ -127,3 +127,44 @@ def test_a_disturbed_layout_breaks_attention(arch, edit):
 @each_architecture
 def test_another_swizzle_in_the_tensor_maps_breaks_attention(arch):
     assert relative_l2(*attention(arch, swizzle_bytes=0)) > 0.5
+
+
+def small_integers(*row_counts):
+    """Their products are exact in every 8-bit MMA."""
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randint(-2, 3, (rows, TILE), generator=generator).float() for rows in row_counts]
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "other_dtype", "c_is_k_major", "form"),
+    [
+        (90, torch.int8, torch.int8, True, r"k32\.s32\.s8\.s8 {[^}]*}, {"),
+        (90, torch.float8_e4m3fn, torch.float8_e5m2, True, r"k32\.f32\.e4m3\.e5m2 {[^}]*}, {"),
+        (100, torch.float8_e4m3fn, torch.float8_e5m2, False, "kind::f8f6f4"),
+    ],
+    ids=["90-int8", "90-fp8", "100-fp8"],
+)
+def test_8_bit_products(arch, dtype, other_dtype, c_is_k_major, form):
+    """The second product has A in registers on Hopper, and an MN-major B on Blackwell."""
+    compiled = triton_kernels.compile_two_products(arch, dtype, other_dtype, c_is_k_major)
+    assert re.search(form, compiled.asm["ptx"])
+    a, b, c = small_integers(ROWS, TILE, TILE)
+    stored_c = c if c_is_k_major else c.T.contiguous()
+    inputs = [a.to(dtype), b.to(other_dtype), stored_c.to(other_dtype)]
+    out = triton_kernels.run(compiled, inputs, [], dtype=torch.float32, waive=WAIVERS[arch])
+    assert torch.equal(out, (a @ b.T).to(dtype).float() @ c.T)
+
+
+def test_8_bit_a_from_tensor_memory():
+    ptx = gluon_kernel.compile_product().asm["ptx"]
+    assert re.search(r"kind::f8f6f4 \[[^]]*\], \[", ptx)
+    a, b = small_integers(TILE, TILE)
+    out = gluon_kernel.run(*(x.to(torch.float8_e4m3fn) for x in (a, b)), waive=WAIVERS[100])
+    assert torch.equal(out, a @ b.T)
+
+    # Triton has no kind::i8, so this rests on the ISA's descriptor: D is s32, and A and B are s8.
+    ptx = ptx.replace("kind::f8f6f4", "kind::i8").replace(str(0x08200010), str(0x082004A0))
+    out = gluon_kernel.run(
+        a.to(torch.int8), b.to(torch.int8), ptx=ptx, dtype=torch.int32, waive=WAIVERS[100]
+    )
+    assert torch.equal(out, (a @ b.T).int())

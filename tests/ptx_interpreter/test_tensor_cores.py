@@ -4,6 +4,7 @@ import struct
 
 import pytest
 
+from tests.ptx_interpreter import Finding, Kernel
 from tests.ptx_interpreter.snippets import check_claims, rule_broken_by, run
 
 # 128 rows of 64 ones in bf16, and in %d0 their wgmma descriptor. Every product is 16.
@@ -165,6 +166,95 @@ def test_issue_order_covers_only_the_overwriting_of_a():
 def test_descriptor_bits(change):
     body = f"{ONES}{ALLOCATE} {change} {MMA} [%r8], %d0, %d0, %r10, 0;"
     assert rule_broken_by(body, threads=128) == "descriptor"
+
+
+# D is s32 or f32, N is 16 and M is 128. The bytes of a bf16 one are 0x80 and 0x3F.
+I8, F8 = 0x08040020, 0x08040010
+A_CODE, B_CODE, SATURATE = 1 << 7, 1 << 10, 1 << 3
+READ_RESULT = f"""
+    {COMMIT}
+    WAIT [bar], 0;
+    tcgen05.fence::after_thread_sync;
+    {LOAD} {{%r4}}, [%r9];
+    tcgen05.wait::ld.sync.aligned;
+    st.global.u32 [own_out], %r4;
+    {FREE}"""
+
+
+def eight_bit_mma(kind, descriptor, accumulates=0):
+    opcode = MMA.replace("f16", kind)
+    return f"{opcode} [%r8], %d0, %d0, {descriptor}, {accumulates};"
+
+
+def float_bits(value):
+    return struct.unpack("i", struct.pack("f", value))[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "descriptor", "expected"),
+    [
+        ("i8", I8 | A_CODE | B_CODE, 16 * (-64 * -64 + 63 * 63)),
+        ("i8", I8 | B_CODE, 16 * (192 * -64 + 63 * 63)),
+        ("f8f6f4", F8, float_bits(16 * (4 + 1.875 * 1.875))),
+        ("f8f6f4", F8 | A_CODE, float_bits(16 * (4 + 1.75 * 1.875))),
+    ],
+)
+def test_8_bit_types(kind, descriptor, expected):
+    operands = ONES.replace("0x3F803F80", "0x3FC03FC0")
+    body = f"{operands}{ALLOCATE}{eight_bit_mma(kind, descriptor)}{READ_RESULT}"
+    assert set(run(body, threads=128).out.tolist()) == {expected}
+
+
+@pytest.mark.parametrize("saturates", [False, True])
+def test_an_integer_mma_wraps_or_saturates(saturates):
+    body = f"""{ONES}{ALLOCATE}
+        mov.u32 %r1, 0x7FFFFFFF;
+        {STORE} [%r9], {EIGHT_ONES};
+        {STORE} [%r9+8], {EIGHT_ONES};
+        tcgen05.wait::st.sync.aligned;
+        tcgen05.fence::before_thread_sync;
+        bar.sync 0;
+        tcgen05.fence::after_thread_sync;
+        {eight_bit_mma("i8", I8 | SATURATE * saturates, accumulates=1)}
+        {READ_RESULT}"""
+    wrapped = -(2**31) - 1 + 16 * (128 * 128 + 63 * 63)
+    assert set(run(body, threads=128).out.tolist()) == {2**31 - 1 if saturates else wrapped}
+
+
+def test_mmas_of_different_depths_are_not_ordered():
+    body = f"""{ONES}{ALLOCATE}
+        {MMA} [%r8], %d0, %d0, %r10, 0;
+        {eight_bit_mma("i8", I8, accumulates=1)}
+        {READ_RESULT}"""
+    assert rule_broken_by(body, threads=128, waive=["mma-order"]) == "mma-shape-order"
+    out = run(body, threads=128, waive=["mma-shape-order"]).out
+    assert set(out.tolist()) == {float_bits(16.0) + 16 * (128 * 128 + 63 * 63)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "descriptor"),
+    [
+        ("i8", F8),
+        ("i8", I8 | 1 << 13),  # a negated A
+        ("f8f6f4", I8),
+        ("f8f6f4", F8 | SATURATE),
+        ("f8f6f4", F8 | 5 * B_CODE),  # a 4-bit type
+    ],
+)
+def test_8_bit_descriptor_bits(kind, descriptor):
+    body = f"{ONES}{ALLOCATE}{eight_bit_mma(kind, descriptor)}"
+    assert rule_broken_by(body, threads=128) == "descriptor"
+
+
+def test_sm_103a_has_no_integer_mma():
+    entry = """
+        .entry mma() {
+          .reg .b32 %r0;
+          tcgen05.mma.cta_group::1.kind::i8 [%r0], 0, 0, 0, 0;
+        }"""
+    Kernel(f".target sm_100a{entry}")
+    with pytest.raises(Finding, match="sm_103a has no kind::i8"):
+        Kernel(f".target sm_103a{entry}")
 
 
 def test_the_allocator():

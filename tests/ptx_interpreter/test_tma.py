@@ -184,3 +184,32 @@ def test_the_limits_of_a_tensor_map(change):
     assert len(encode_tensor_map(**good)) == 128
     with pytest.raises(Finding, match="tensor-map"):
         encode_tensor_map(**good | change)
+
+
+@pytest.mark.parametrize(("rows", "start"), [(1, 384), (64, 0)])
+def test_rows_of_bytes_through_a_stride_of_zero(rows, start):
+    """A box that is smaller than its swizzle pattern may lie in any of the pattern's rows."""
+
+    def repeated_row(matrix):
+        return {
+            "address": matrix.data_ptr(),
+            "element_bytes": 1,
+            "sizes": (2 * SIDE, 1000),
+            "stride_bytes": (0,),
+            "box": (2 * SIDE, rows),
+        }
+
+    tensors = check_claims(
+        f"""
+        @!first exit;
+        mbarrier.init.shared.b64 [bar], 1;
+        fence.mbarrier_init.release.cluster;
+        mbarrier.arrive.expect_tx.shared.b64 _, [bar], {128 * rows};
+        {LOAD} [tiles+{start}], [source, {{0, 900}}], [bar];  // +{start}] -> +64]: misaligned
+        WAIT [bar], 0;
+        ld.shared.u32 %r0, [tiles+432];
+        st.global.u32 [out], %r0;
+        """,
+        map_layout=repeated_row,
+    )
+    assert tensors.out[0] == tensors.source.view(torch.int32)[0, 0]

@@ -11,7 +11,13 @@ from triton.backends.compiler import GPUTarget
 from . import Kernel, Memory, encode_tensor_map
 
 TILE = 128
-_DESCRIPTOR = f"tensordesc<bf16[{TILE}, {TILE}]>"
+_TYPE_NAMES = {
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.int8: "i8",
+    torch.float8_e4m3fn: "fp8e4nv",
+    torch.float8_e5m2: "fp8e5",
+}
 
 
 @triton.jit
@@ -42,8 +48,21 @@ def attention(q, k, v, out, keys, log2_scale, TILE: tl.constexpr, SPECIALISED: t
     out.store([row, 0], (total / row_sum[:, None]).to(tl.bfloat16))
 
 
+@triton.jit
+def two_products(a, b, c, out, TILE: tl.constexpr, C_IS_K_MAJOR: tl.constexpr):
+    """Of 8-bit matrices. The first is the second's A, as attention's scores are."""
+    row = tl.program_id(0) * TILE
+    first = tl.dot(a.load([row, 0]), b.load([0, 0]).T)
+    c_tile = c.load([0, 0]).T if C_IS_K_MAJOR else c.load([0, 0])
+    out.store([row, 0], tl.dot(first.to(a.dtype), c_tile).to(tl.float32))
+
+
+def _descriptor(dtype):
+    return f"tensordesc<{_TYPE_NAMES[dtype]}[{TILE}, {TILE}]>"
+
+
 def _compile(function, arch, types, constants, warps):
-    signature = {name: types.get(name, _DESCRIPTOR) for name in function.arg_names}
+    signature = {name: types.get(name, _descriptor(torch.bfloat16)) for name in function.arg_names}
     signature.update(dict.fromkeys(constants, "constexpr"))
     return triton.compile(
         triton.compiler.ASTSource(function, signature, constants),
@@ -65,6 +84,15 @@ def compile_attention(arch, specialised=False):
     return _compile(attention, arch, types, constants, warps=8 if arch == 90 else 4)
 
 
+@functools.cache
+def compile_two_products(arch, dtype, other_dtype, c_is_k_major):
+    """`other_dtype` is that of `b` and `c`."""
+    dtypes = {"a": dtype, "b": other_dtype, "c": other_dtype, "out": torch.float32}
+    types = {name: _descriptor(value) for name, value in dtypes.items()}
+    constants = {"TILE": TILE, "C_IS_K_MAJOR": c_is_k_major}
+    return _compile(two_products, arch, types, constants, warps=8 if arch == 90 else 4)
+
+
 def _descriptor_parameters(matrix, meta, swizzle_bytes):
     if swizzle_bytes is None:
         swizzle_bytes = (0, 32, 64, 128)[meta["swizzle"]]
@@ -81,9 +109,11 @@ def _descriptor_parameters(matrix, meta, swizzle_bytes):
     return [tensor_map, *sizes, *(struct.pack("q", stride) for stride in matrix.stride())]
 
 
-def run(compiled, inputs, scalars, *, ptx=None, swizzle_bytes=None, **options):
+def run(
+    compiled, inputs, scalars, *, dtype=torch.bfloat16, ptx=None, swizzle_bytes=None, **options
+):
     """Returns the output of one of the kernels above, with its own PTX and swizzle by default."""
-    out = torch.empty(len(inputs[0]), TILE, dtype=torch.bfloat16)
+    out = torch.empty(len(inputs[0]), TILE, dtype=dtype)
     metadata = compiled.metadata
     parameters = []
     for matrix, meta in zip([*inputs, out], metadata.tensordesc_meta, strict=True):

@@ -31,6 +31,8 @@ std::optional<Type> parse_type(std::string_view name) {
       {"f16x2", {Type::kFloat, 16, 2}},
       {"f32x2", {Type::kFloat, 32, 2}},
       {"bf16x2", {Type::kBfloat, 16, 2}},
+      {"e4m3x2", {Type::kE4m3, 8, 2}},
+      {"e5m2x2", {Type::kE5m2, 8, 2}},
   };
   const auto found = types.find(name);
   return found == types.end() ? std::nullopt : std::optional(found->second);
@@ -118,6 +120,11 @@ std::string Decoder::require_any(std::initializer_list<std::string_view> choices
   std::string choice = take_any(choices);
   if (choice.empty()) fail("unsupported", "a form without a modifier like .", *choices.begin());
   return choice;
+}
+
+std::string Decoder::require_first(std::initializer_list<std::string_view> choices) {
+  const auto first = std::ranges::find_first_of(modifiers_, choices);
+  return first == modifiers_.end() ? require_any(choices) : require_any({std::string(*first)});
 }
 
 Type Decoder::take_type() {
@@ -265,7 +272,10 @@ Kernel compile(std::string_view text) {
   // Running off the end is an exit.
   module.statements.push_back(
       {.line = static_cast<int>(module.lines.size()), .labelled = true, .opcode = "exit"});
-  Kernel kernel{.name = module.entry, .lines = module.lines, .directives = module.directives};
+  Kernel kernel{.name = module.entry,
+                .target = module.target,
+                .lines = module.lines,
+                .directives = module.directives};
   Symbols symbols(module, kernel);
   for (const Statement& statement : module.statements) {
     kernel.statement_starts.push_back(kernel.code.size());

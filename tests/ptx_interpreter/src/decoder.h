@@ -9,12 +9,13 @@
 namespace ptx {
 
 struct Type {
-  enum Kind { kBits, kUnsigned, kSigned, kFloat, kBfloat, kPredicate };
+  enum Kind { kBits, kUnsigned, kSigned, kFloat, kBfloat, kE4m3, kE5m2, kPredicate };
   Kind kind = kBits;
   int bits = 0;   // of one element
   int count = 1;  // 2 for the packed types
 
   bool is_float() const { return kind == kFloat || kind == kBfloat; }
+  bool is_fp8() const { return kind == kE4m3 || kind == kE5m2; }  // only cvt knows these
   int total_bits() const { return bits * count; }
   bool operator==(const Type&) const = default;
 };
@@ -65,6 +66,8 @@ class Decoder {
   void require(std::initializer_list<std::string_view> modifiers);
   std::string take_any(std::initializer_list<std::string_view> choices);  // or ""
   std::string require_any(std::initializer_list<std::string_view> choices);
+  // The choice that comes first in the statement, for modifiers whose order matters.
+  std::string require_first(std::initializer_list<std::string_view> choices);
 
   Type take_type();
 

@@ -60,4 +60,31 @@ inline uint32_t to_half(float value, bool is_bf16) {
   return is_bf16 ? to_bf16(value) : to_f16(value);
 }
 
+// E5M2 is the high byte of an f16. E4M3 has no infinity, and one NaN of each sign.
+inline float from_e5m2(uint32_t bits) { return from_f16(bits << 8); }
+
+inline float from_e4m3(uint32_t bits) {
+  const float value = from_f16((bits & 0x80) << 8 | (bits & 0x7F) << 7) * 256.0F;
+  return (bits & 0x7F) == 0x7F ? to_float(kCanonicalNan) : value;
+}
+
+// Rounds to nearest even, and gives the largest finite number for all that is larger.
+template <int kFractionBits, int kBias, int kLargest>
+uint32_t to_finite_fp8(float value) {
+  constexpr int kDropped = 23 - kFractionBits;
+  const float magnitude = std::fabs(value) < kLargest ? std::fabs(value) : kLargest;
+  const uint32_t bits = to_bits(magnitude);
+  // Floats from this one up are as far apart as the subnormals, so the addition does the rounding.
+  const float spacer = to_float((127 + 1 - kBias + kDropped) << 23);
+  const uint32_t subnormal = to_bits(magnitude + spacer) - to_bits(spacer);
+  const uint32_t below_half = (1U << (kDropped - 1)) - 1;
+  const uint32_t normal =
+      (bits - ((127 - kBias) << 23) + below_half + ((bits >> kDropped) & 1)) >> kDropped;
+  const uint32_t result = bits < (127 + 1 - kBias) << 23 ? subnormal : normal;
+  return value != value ? 0x7F : result | ((to_bits(value) >> 24) & 0x80);
+}
+
+inline uint32_t to_e4m3(float value) { return to_finite_fp8<3, 7, 448>(value); }
+inline uint32_t to_e5m2(float value) { return to_finite_fp8<2, 15, 57344>(value); }
+
 }  // namespace ptx

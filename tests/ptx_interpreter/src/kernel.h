@@ -87,6 +87,7 @@ struct Parameter {
 
 struct Kernel {
   std::string name;
+  std::string target;  // as in "sm_100a"; empty if the text names none
   std::vector<std::string> lines;
   std::map<std::string, uint32_t> directives;
   std::vector<Instruction> code;

@@ -64,9 +64,9 @@ Instruction& emit_lanewise(Decoder& decoder, LanewiseFunction function, const Ty
 
 }  // namespace detail
 
-template <class Function>
+template <int kPacked = 1, class Function>
 LanewiseFunction lanewise(Function) {
-  return detail::Lanewise<Function, 1>::run;
+  return detail::Lanewise<Function, kPacked>::run;
 }
 
 // Decodes "op d, a, b, ..." as d = function(a, b, ..., extra...). With kPacked = 2 each register
@@ -89,7 +89,7 @@ void with_unsigned(Type type, Visit visit) {
 // The same, with a signed C++ type for a signed `type`.
 template <class Visit>
 void with_integer(Type type, Visit visit) {
-  if (type.is_float()) fail("unsupported", "this type");
+  if (type.is_float() || type.is_fp8()) fail("unsupported", "this type");
   if (type.kind != Type::kSigned) return with_unsigned(type, visit);
   with_unsigned(type, [&]<class T>(T) { visit(std::make_signed_t<T>{}); });
 }

@@ -23,52 +23,81 @@ void apply_rounding(Decoder& decoder, const std::string& rounding) {
   };
 }
 
+inline uint64_t pack(float low, float high) { return uint64_t{to_bits(high)} << 32 | to_bits(low); }
+
+LanewiseFunction widening(Type type) {
+  if (type.kind == Type::kBfloat) {
+    return lanewise([](uint32_t pair) { return pack(from_bf16(pair), from_bf16(pair >> 16)); });
+  }
+  return lanewise([](uint32_t pair) { return pack(from_f16(pair), from_f16(pair >> 16)); });
+}
+
+LanewiseFunction narrowing(Type type) {
+  if (type.kind == Type::kBfloat) {
+    return lanewise([](uint64_t pair, uint32_t mask) {
+      return (to_bf16(to_float(pair >> 32)) << 16 | to_bf16(to_float(pair))) & mask;
+    });
+  }
+  return lanewise([](uint64_t pair, uint32_t mask) {
+    return (to_f16(to_float(pair >> 32)) << 16 | to_f16(to_float(pair))) & mask;
+  });
+}
+
+// Halves are computed as pairs of floats and rounded again. A single half is a pair's low one.
+void emit_half(Decoder& decoder, Type type, size_t arity, LanewiseFunction on_pairs) {
+  const Reg result = decoder.destination(type);
+  std::vector<Reg> wide = {decoder.symbols().temporary(64)};
+  while (wide.size() <= arity) {
+    wide.push_back(decoder.symbols().temporary(64));
+    const Reg source = decoder.source(type);
+    if (source.bits == 64 || result.bits == 64) fail("unsupported", "a 64-bit register of halves");
+    decoder.emit(widening(type), {wide.back(), source});
+  }
+  decoder.emit(on_pairs, wide);
+  const Reg mask = decoder.symbols().constant(low_bits(~0U, type.total_bits()), 32);
+  decoder.emit(narrowing(type), {result, wide[0], mask});
+}
+
 template <class Function, class... Floats>
-void emit_f32(Decoder& decoder, Type type) {
+void emit_with_arity(Decoder& decoder, Type type) {
   const auto plain = [](Floats... values) { return canonical(Function{}(values...)); };
   const auto flushing = [](Floats... values) {
     return flush_subnormal(canonical(Function{}(flush_subnormal(values)...)));
   };
-  const bool ftz = decoder.take("ftz");
-  if (type.count == 2) {
+  // bf16 has the subnormals of a float, and f16 has its own, whose flushing is not modelled.
+  const bool is_f16 = type.kind == Type::kFloat && type.bits == 16;
+  const bool ftz = !is_f16 && decoder.take("ftz");
+  if (type.bits == 16) {
+    emit_half(decoder, type, sizeof...(Floats), ftz ? lanewise<2>(flushing) : lanewise<2>(plain));
+  } else if (type.count == 2) {
     ftz ? emit_lanewise<2>(decoder, flushing) : emit_lanewise<2>(decoder, plain);
   } else {
     ftz ? emit_lanewise(decoder, flushing) : emit_lanewise(decoder, plain);
   }
 }
 
-// Halves are computed as floats and rounded again.
-void emit_half(Decoder& decoder, Type type, size_t arity, float (*function)(float, float, float)) {
-  const Reg result = decoder.destination(type);
-  std::vector<Reg> sources;
-  while (sources.size() < arity) sources.push_back(decoder.source(type));
-  const bool is_bf16 = type.kind == Type::kBfloat;
-  decoder.emit_scalar(result, sources, [=](uint64_t a, uint64_t b, uint64_t c) {
-    uint64_t packed = 0;
-    for (int shift = 0; shift < type.total_bits(); shift += 16) {
-      const auto part = [&](uint64_t bits) {
-        return from_half(bit_field(bits, shift, 16), is_bf16);
-      };
-      packed |= uint64_t{to_half(function(part(a), part(b), part(c)), is_bf16)} << shift;
-    }
-    return packed;
-  });
-}
-
 template <class Function>
 void emit_float(Decoder& decoder, Type type, Function) {
   if (!type.is_float() || type.bits == 64) fail("unsupported", "this type");
-  const bool is_half = type.bits == 16;
   if constexpr (std::is_invocable_v<Function, float>) {
-    if (!is_half) return emit_f32<Function, float>(decoder, type);
-    emit_half(decoder, type, 1, [](float a, float, float) { return Function{}(a); });
+    emit_with_arity<Function, float>(decoder, type);
   } else if constexpr (std::is_invocable_v<Function, float, float>) {
-    if (!is_half) return emit_f32<Function, float, float>(decoder, type);
-    emit_half(decoder, type, 2, [](float a, float b, float) { return Function{}(a, b); });
+    emit_with_arity<Function, float, float>(decoder, type);
   } else {
-    if (!is_half) return emit_f32<Function, float, float, float>(decoder, type);
-    emit_half(decoder, type, 3, Function{});
+    emit_with_arity<Function, float, float, float>(decoder, type);
   }
+}
+
+// An fma of halves that rounds to the odd neighbour, so that rounding it again to a half gives
+// what one rounding of the exact value gives.
+inline float fma_to_odd(float a, float b, float c) {
+  const float nearest = std::fma(a, b, c);
+  const double product = double{a} * b;
+  const double error =
+      std::fabs(product) >= std::fabs(c) ? product - nearest + c : c - double{nearest} + product;
+  const bool moves = std::isfinite(nearest) & (error != 0) & (to_bits(nearest) % 2 == 0);
+  const bool moves_out = (error < 0) == (to_bits(nearest) >> 31 == 1);
+  return to_float(to_bits(nearest) + (moves ? (moves_out ? 1 : -1) : 0));
 }
 
 template <float (*kPick)(float, float)>
@@ -78,7 +107,11 @@ float keeping_nan(float a, float b) {
 
 template <float (*kPick)(float, float)>
 void emit_extremum(Decoder& decoder, Type type) {
-  if (decoder.operands_left() == 4) {
+  if (decoder.operands_left() == 4 && decoder.take("abs")) {
+    emit_float(decoder, type, [](float a, float b, float c) {
+      return kPick(kPick(std::fabs(a), std::fabs(b)), std::fabs(c));
+    });
+  } else if (decoder.operands_left() == 4) {
     emit_float(decoder, type, [](float a, float b, float c) { return kPick(kPick(a, b), c); });
   } else {
     emit_float(decoder, type, [](float a, float b) { return kPick(a, b); });
@@ -168,6 +201,9 @@ void decode_float_arithmetic(Decoder& decoder, Type type) {
     emit_float(decoder, type, [](float a, float b) { return a - b; });
   } else if (opcode == "mul") {
     emit_float(decoder, type, [](float a, float b) { return a * b; });
+  } else if (opcode == "fma" && type.bits == 16) {
+    emit_half(decoder, type, 3,
+              lanewise<2>([](float a, float b, float c) { return fma_to_odd(a, b, c); }));
   } else if (opcode == "fma" || opcode == "mad") {
     emit_float(decoder, type, [](float a, float b, float c) { return std::fma(a, b, c); });
   } else {

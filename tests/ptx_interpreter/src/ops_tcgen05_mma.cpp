@@ -1,9 +1,8 @@
-// tcgen05.mma and tcgen05.commit, for dense 16-bit operands and 128 rows in each CTA.
+// tcgen05.mma and tcgen05.commit, for dense 8-bit and 16-bit operands, with 128 rows in each CTA.
 //
 // Each CTA of a pair has its own rows of A and D, and half of B's columns, at the same addresses.
 #include <algorithm>
 
-#include "floats.h"
 #include "launch.h"
 #include "matrix.h"
 
@@ -12,26 +11,52 @@ namespace {
 
 constexpr int kRows = TensorMemory::kRows;
 
+constexpr uint32_t kAColumns = kMmaDepthBytes / sizeof(uint32_t);  // in tensor memory
+
+enum class Kind { kF16, kF8f6f4, kI8 };
+
+// The types that the codes 0 and 1 stand for. The codes of 6-bit and 4-bit types are not modelled.
+ElementType element_type(Kind kind, uint32_t code) {
+  if (kind == Kind::kF16) return code == 0 ? ElementType::kF16 : ElementType::kBf16;
+  if (kind == Kind::kF8f6f4) return code == 0 ? ElementType::kE4m3 : ElementType::kE5m2;
+  return code == 0 ? ElementType::kU8 : ElementType::kS8;
+}
+
 struct InstructionDescriptor {
-  InstructionDescriptor(uint32_t bits, uint32_t ctas)
-      : is_bf16(bit_field(bits, 7, 3) == 1),
+  InstructionDescriptor(uint32_t bits, Kind kind, uint32_t ctas)
+      : arithmetic{element_type(kind, bit_field(bits, 7, 3)),
+                   element_type(kind, bit_field(bits, 10, 3))},
         negates(bit_field(bits, 13, 1) != bit_field(bits, 14, 1)),
         a_is_k_major(bit_field(bits, 15, 1) == 0),
         b_is_k_major(bit_field(bits, 16, 1) == 0),
         columns(8 * bit_field(bits, 17, 6)) {
-    const auto require = [&](bool holds, const char* what) {
-      if (!holds) fail("descriptor", "the instruction descriptor ", Hex{bits}, " has ", what);
+    const auto require = [&](bool holds, const auto&... what) {
+      if (!holds) fail("descriptor", "the instruction descriptor ", Hex{bits}, " has ", what...);
     };
-    constexpr uint32_t kMustBeZero = 0xF | 1U << 6 | 1U << 23 | 7U << 29;
+    constexpr uint32_t kMustBeZero = 0x7 | 1U << 6 | 1U << 23 | 7U << 29;
     require((bits & kMustBeZero) == 0, "reserved or unmodelled bits");
-    require(bit_field(bits, 4, 2) == 1, "an accumulator that is not f32");
-    require(bit_field(bits, 7, 3) <= 1 && bit_field(bits, 10, 3) == bit_field(bits, 7, 3),
+    require(bit_field(bits, 7, 3) <= 1 && bit_field(bits, 10, 3) <= 1, "an unmodelled type");
+    const bool saturates = bit_field(bits, 3, 1) == 1;
+    if (kind == Kind::kI8) {
+      require(bit_field(bits, 4, 2) == 2, "an accumulator that is not s32");
+      require(bit_field(bits, 13, 2) == 0, "a negated integer operand");
+      arithmetic.accumulation =
+          saturates ? Accumulation::kSaturatingInteger : Accumulation::kWrappingInteger;
+    } else {
+      require(bit_field(bits, 4, 2) == 1, "an accumulator that is not f32");
+      require(!saturates, "saturation, which is for integers");
+    }
+    require(kind != Kind::kF16 || arithmetic.a == arithmetic.b,
             "operands that are not both f16 or both bf16");
     require(16 * bit_field(bits, 24, 5) == kRows * ctas, "an M other than 128 for each CTA");
-    require(columns >= 16 && columns <= 256 && columns % 16 == 0, "a bad N");
+    // The ISA allows some steps of 8 as well, but CUTLASS refuses them for 128 rows.
+    const bool needs_wide_halves = kind == Kind::kI8 || (kind == Kind::kF8f6f4 && !b_is_k_major);
+    const int step = needs_wide_halves ? 16 * ctas : 16;
+    require(columns >= step && columns <= 256 && columns % step == 0,
+            "an N that is not a multiple of ", step, " up to 256");
   }
 
-  bool is_bf16;
+  Arithmetic arithmetic;
   bool negates;
   bool a_is_k_major;
   bool b_is_k_major;
@@ -39,6 +64,7 @@ struct InstructionDescriptor {
 };
 
 struct MmaForm {
+  Kind kind;
   Address accumulator;
   std::optional<Address> a_in_tmem;
   Reg a_descriptor;
@@ -60,23 +86,13 @@ uint32_t matrix_address(const Warp& warp, const Address& operand, int lane) {
   return address;
 }
 
-// Each column holds two steps of K, the even one in its low half.
-Panel load_a(const uint32_t* words, bool is_bf16) {
-  Panel panel(kRows * kMmaDepth);
-  for (int k = 0; k < kMmaDepth; ++k) {
-    for (int m = 0; m < kRows; ++m) {
-      panel[k * kRows + m] = from_half(words[k / 2 * kRows + m] >> 16 * (k % 2) & 0xFFFF, is_bf16);
-    }
-  }
-  return panel;
-}
-
 void issue_mma(Warp& warp, int lane, const MmaForm& form) {
   for (const Reg reg : form.disabled_lanes) {
     if (warp.get(reg, lane) != 0) fail("unsupported", "disabled output lanes");
   }
   const std::vector<Cta*> group = warp.cta.group(warp.launch.kernel);
-  const InstructionDescriptor shape(warp.get(form.instruction_descriptor, lane), group.size());
+  const InstructionDescriptor shape(warp.get(form.instruction_descriptor, lane), form.kind,
+                                    group.size());
   MmaStream& stream = stream_of(warp, lane);
   ++stream.issued;
   const auto add_access = [&](AccessKind kind) {
@@ -84,48 +100,51 @@ void issue_mma(Warp& warp, int lane, const MmaForm& form) {
   };
 
   Recorder shared_reader = warp.recorder(add_access(AccessKind::kMmaSharedRead), lane_bit(lane));
-  const auto shared_matrix = [&](Reg descriptor, int rows, bool is_k_major) {
-    const auto matrix = SharedMatrix::for_tcgen05(warp.get(descriptor, lane), rows, is_k_major);
+  const auto shared_matrix = [&](Reg descriptor, ElementType type, int rows, bool is_k_major) {
+    const auto matrix =
+        SharedMatrix::for_tcgen05(warp.get(descriptor, lane), type, rows, is_k_major);
     for (Cta* cta : group) matrix.record_read(*cta, shared_reader);
     return matrix;
   };
   const int b_columns = shape.columns / group.size();
-  const SharedMatrix b = shared_matrix(form.b_descriptor, b_columns, shape.b_is_k_major);
+  const SharedMatrix b =
+      shared_matrix(form.b_descriptor, shape.arithmetic.b, b_columns, shape.b_is_k_major);
   std::optional<SharedMatrix> a;
   uint32_t a_address = 0;
   if (form.a_in_tmem) {
     if (!shape.a_is_k_major) fail("descriptor", "A in tensor memory must be K-major");
     a_address = matrix_address(warp, *form.a_in_tmem, lane);
     Recorder reader = warp.recorder(add_access(AccessKind::kMmaTmemRead), lane_bit(lane));
-    for (Cta* cta : group) cta->tensor_memory.record(reader, a_address, kRows, kMmaDepth / 2);
+    for (Cta* cta : group) cta->tensor_memory.record(reader, a_address, kRows, kAColumns);
   } else {
-    a = shared_matrix(form.a_descriptor, kRows, shape.a_is_k_major);
+    a = shared_matrix(form.a_descriptor, shape.arithmetic.a, kRows, shape.a_is_k_major);
   }
 
   const uint32_t d_address = matrix_address(warp, form.accumulator, lane);
   if (form.a_in_tmem && a_address < d_address + shape.columns &&
-      d_address < a_address + kMmaDepth / 2) {
+      d_address < a_address + kAColumns) {
     fail("tmem", "A overlaps the accumulator");
   }
   const bool accumulates = warp.get(form.accumulates, lane) != 0;
   const AccessId write = add_access(AccessKind::kMmaWrite);
   warp.launch.shadow[write].accumulator = shape.columns << 16 | d_address;
+  warp.launch.shadow[write].depth = depth_of(shape.arithmetic.a);
   Recorder writer = warp.recorder(write, lane_bit(lane));
   writer.needs_value = accumulates;
   for (Cta* cta : group) cta->tensor_memory.record(writer, d_address, kRows, shape.columns);
 
   const auto multiply = [=] {
     std::vector<Panel> b_parts;
-    for (Cta* cta : group) b_parts.push_back(b.load(*cta, shape.is_bf16));
+    for (Cta* cta : group) b_parts.push_back(b.load(*cta));
     for (Cta* cta : group) {
       TensorMemory& memory = cta->tensor_memory;
       Panel a_values =
-          a ? a->load(*cta, shape.is_bf16) : load_a(memory.data(a_address), shape.is_bf16);
+          a ? a->load(*cta) : unpack_panel(memory.data(a_address), kRows, shape.arithmetic.a);
       if (shape.negates) std::ranges::transform(a_values, a_values.begin(), std::negate{});
-      auto* d = reinterpret_cast<float*>(memory.data(d_address));
-      if (!accumulates) std::fill_n(d, kRows * shape.columns, 0.0F);
+      uint32_t* d = memory.data(d_address);
+      if (!accumulates) std::fill_n(d, kRows * shape.columns, 0);
       for (const Panel& part : b_parts) {
-        multiply_add(d, kRows, a_values.data(), kRows, kRows, part);
+        multiply_add(d, kRows, a_values.data(), kRows, kRows, part, shape.arithmetic);
         d += kRows * b_columns;
       }
     }
@@ -133,10 +152,19 @@ void issue_mma(Warp& warp, int lane, const MmaForm& form) {
   stream.last = warp.cluster.queue.issue({warp.site(), multiply, stream.last});
 }
 
+Kind take_kind(Decoder& decoder) {
+  const std::string name = decoder.require_any({"kind::f16", "kind::f8f6f4", "kind::i8"});
+  if (name != "kind::i8") return name == "kind::f16" ? Kind::kF16 : Kind::kF8f6f4;
+  const std::string& target = decoder.kernel().target;
+  if (!target.empty() && target != "sm_100a" && target != "sm_101a" && target != "sm_110a") {
+    fail("unsupported", target, " has no kind::i8");
+  }
+  return Kind::kI8;
+}
+
 void decode_mma(Decoder& decoder) {
   take_cta_group(decoder);
-  decoder.require({"kind::f16"});
-  MmaForm form{.accumulator = decoder.address()};
+  MmaForm form{.kind = take_kind(decoder), .accumulator = decoder.address()};
   if (decoder.peek().kind == Operand::kAddress) {
     form.a_in_tmem = decoder.address();
   } else {

@@ -42,8 +42,9 @@ Box read_box(Warp& warp, int lane, const BoxOperand& operand, uint64_t shared_ad
   std::memcpy(&map, place.data, sizeof(map));
   map.validate();
   if (map.rank != operand.coordinates.size()) fail("tensor-map", "it has rank ", map.rank);
-  // A swizzle pattern repeats after eight rows.
-  const uint32_t alignment = std::max(128U, 8 * map.swizzle_bytes);
+  // A swizzle pattern repeats after eight rows. A smaller box may fill any part of one.
+  const uint32_t pattern_bytes = 8 * map.swizzle_bytes;
+  const uint32_t alignment = map.box_bytes() < pattern_bytes ? 128 : std::max(128U, pattern_bytes);
   if (shared_address % alignment != 0) {
     fail("misaligned", "shared address ", Hex{shared_address}, " is no multiple of ", alignment);
   }

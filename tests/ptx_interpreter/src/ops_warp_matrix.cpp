@@ -1,4 +1,4 @@
-// ldmatrix, stmatrix and mma.sync.
+// ldmatrix, stmatrix, movmatrix and mma.sync.
 #include <cstring>
 
 #include "floats.h"
@@ -47,11 +47,28 @@ void decode_transfer(Decoder& decoder) {
   decoder.emit(run, Flow::kPlain, Convergence::kWholeWarp);
 }
 
+void decode_movmatrix(Decoder& decoder) {
+  decoder.require({"sync", "aligned", "m8n8", "trans", "b16"});
+  const Reg result = decoder.destination(kB32);
+  const Reg source = decoder.source(kB32);
+  const auto run = [=](Warp& warp, Mask) {
+    uint16_t before[kSide][kSide];
+    uint16_t after[kSide][kSide];
+    std::memcpy(before, warp.row(source), sizeof(before));
+    for (int row = 0; row < kSide; ++row) {
+      for (int column = 0; column < kSide; ++column) after[row][column] = before[column][row];
+    }
+    std::memcpy(warp.row(result), after, sizeof(after));
+  };
+  decoder.emit(run, Flow::kPlain, Convergence::kWholeWarp);
+}
+
 void decode_mma(Decoder& decoder) {
   decoder.require({"sync", "aligned", "m16n8k16", "row", "col", "f32", "f32"});
   const std::string type = decoder.require_any({"bf16", "f16"});
   decoder.require({type});
   const bool is_bf16 = type == "bf16";
+  const ElementType element = is_bf16 ? ElementType::kBf16 : ElementType::kF16;
   const std::vector<Reg> d = decoder.destinations(kF32);
   const std::vector<Reg> a = decoder.sources(kB32);
   const std::vector<Reg> b = decoder.sources(kB32);
@@ -60,8 +77,8 @@ void decode_mma(Decoder& decoder) {
     fail("unsupported", "fragments of these sizes");
   }
   const auto run = [=](Warp& warp, Mask) {
-    const Panel from_a = load_a_fragment(warp, a, is_bf16);
-    Panel from_b(kSide * kMmaDepth);
+    const Panel from_a = load_a_fragment(warp, a, element);
+    Panel from_b(kSide * depth_of(element));
     for (int half = 0; half < 4; ++half) {
       for (int lane = 0; lane < kLanes; ++lane) {
         const int k = 8 * (half / 2) + 2 * (lane % 4) + half % 2;
@@ -72,7 +89,7 @@ void decode_mma(Decoder& decoder) {
     uint32_t addends[4][kLanes];
     for (int i = 0; i < 4; ++i) std::memcpy(addends[i], warp.row(c[i]), sizeof(addends[i]));
     for (int i = 0; i < 4; ++i) std::memcpy(warp.row(d[i]), addends[i], sizeof(addends[i]));
-    accumulate_fragment(warp, d, from_a.data(), 16, from_b);
+    accumulate_fragment(warp, d, from_a.data(), 16, from_b, {element, element});
   };
   decoder.emit(run, Flow::kPlain, Convergence::kWholeWarp);
 }
@@ -81,6 +98,7 @@ void decode_mma(Decoder& decoder) {
 
 void add_warp_matrix_opcodes(OpcodeTable& table) {
   table["ldmatrix"] = table["stmatrix"] = decode_transfer;
+  table["movmatrix"] = decode_movmatrix;
   table["mma"] = decode_mma;
 }
 

@@ -25,7 +25,8 @@ constexpr int kWarpRows = kGroupRows / kWarpsPerGroup;
 
 struct MmaForm {
   int columns = 0;
-  bool is_bf16 = false;
+  Arithmetic arithmetic;
+  int shape = 0;  // a number that tells N and K
   std::vector<Reg> accumulator;
   std::vector<Reg> a_fragment;  // empty if A is in shared memory
   Reg a_descriptor;
@@ -72,24 +73,25 @@ std::shared_ptr<GroupMma> join_group(Warp& warp, GroupMma mine) {
 }
 
 void issue_mma(Warp& warp, const std::shared_ptr<const MmaForm>& form) {
-  const auto matrix = [&](Reg descriptor, int rows, bool is_k_major) {
-    return SharedMatrix::for_wgmma(warp.get_uniform(descriptor, kAllLanes), rows, is_k_major);
+  const auto matrix = [&](Reg descriptor, ElementType type, int rows, bool is_k_major) {
+    return SharedMatrix::for_wgmma(warp.get_uniform(descriptor, kAllLanes), type, rows, is_k_major);
   };
-  GroupMma mine{.line = warp.site().line,
-                .b = matrix(form->b_descriptor, form->columns, form->b_is_k_major)};
+  GroupMma mine{
+      .line = warp.site().line,
+      .b = matrix(form->b_descriptor, form->arithmetic.b, form->columns, form->b_is_k_major)};
   Panel own_a;
   if (form->a_fragment.empty()) {
-    mine.a = matrix(form->a_descriptor, kGroupRows, form->a_is_k_major);
+    mine.a = matrix(form->a_descriptor, form->arithmetic.a, kGroupRows, form->a_is_k_major);
   } else {
-    own_a = load_a_fragment(warp, form->a_fragment, form->is_bf16);
+    own_a = load_a_fragment(warp, form->a_fragment, form->arithmetic.a);
   }
   const bool accumulates = warp.get_uniform(form->accumulates, kAllLanes) != 0;
   const std::shared_ptr<GroupMma> mma = join_group(warp, std::move(mine));
 
   const auto multiply = [=, &warp, own_a = std::move(own_a)] {
     if (mma->b_values.empty()) {
-      if (mma->a) mma->a_values = mma->a->load(warp.cta, form->is_bf16);
-      mma->b_values = mma->b.load(warp.cta, form->is_bf16);
+      if (mma->a) mma->a_values = mma->a->load(warp.cta);
+      mma->b_values = mma->b.load(warp.cta);
       if (form->negates)
         std::ranges::transform(mma->b_values, mma->b_values.begin(), std::negate{});
     }
@@ -98,8 +100,10 @@ void issue_mma(Warp& warp, const std::shared_ptr<const MmaForm>& form) {
     }
     const float* a =
         mma->a ? &mma->a_values[warp.index % kWarpsPerGroup * kWarpRows] : own_a.data();
-    accumulate_fragment(warp, form->accumulator, a, mma->a ? kGroupRows : kWarpRows, mma->b_values);
+    accumulate_fragment(warp, form->accumulator, a, mma->a ? kGroupRows : kWarpRows, mma->b_values,
+                        form->arithmetic);
   };
+  warp.register_watch.accumulate_as(form->shape, form->accumulator);
   warp.register_watch.issue({warp.site(), multiply}, form->accumulator, form->a_fragment);
 }
 
@@ -109,15 +113,35 @@ bool take_flag(Decoder& decoder, int64_t if_false, int64_t if_true) {
   return value == if_true;
 }
 
+Arithmetic take_arithmetic(Decoder& decoder) {
+  using enum ElementType;
+  if (decoder.require_any({"f32", "s32"}) == "s32") {
+    const auto take = [&] { return decoder.require_first({"s8", "u8"}) == "s8" ? kS8 : kU8; };
+    return {take(), take(),
+            decoder.take("satfinite") ? Accumulation::kSaturatingInteger
+                                      : Accumulation::kWrappingInteger};
+  }
+  if (const std::string half = decoder.take_any({"bf16", "f16"}); !half.empty()) {
+    decoder.require({half});
+    const ElementType type = half == "bf16" ? kBf16 : kF16;
+    return {type, type};
+  }
+  const auto take = [&] {
+    return decoder.require_first({"e4m3", "e5m2"}) == "e4m3" ? kE4m3 : kE5m2;
+  };
+  return {take(), take(), Accumulation::kHopperFp8};
+}
+
 void decode_mma(Decoder& decoder) {
-  decoder.require({"sync", "aligned", "f32"});
+  decoder.require({"sync", "aligned"});
   const auto form = std::make_shared<MmaForm>();
-  const std::string type = decoder.require_any({"bf16", "f16"});
-  decoder.require({type});
-  form->is_bf16 = type == "bf16";
-  form->accumulator = decoder.destinations(kF32);
+  form->arithmetic = take_arithmetic(decoder);
+  const ElementType type = form->arithmetic.a;
+  const bool is_integer = type == ElementType::kS8 || type == ElementType::kU8;
+  form->accumulator = decoder.destinations(kB32);
   form->columns = 2 * form->accumulator.size();
-  decoder.require({"m64n" + std::to_string(form->columns) + "k16"});
+  form->shape = form->columns << 8 | depth_of(type);
+  decoder.require({cat("m64n", form->columns, "k", depth_of(type))});
   if (decoder.peek().kind == Operand::kVector) {
     form->a_fragment = decoder.sources(kB32);
     if (form->a_fragment.size() != 4) fail("unsupported", "an A fragment of this size");
@@ -125,12 +149,19 @@ void decode_mma(Decoder& decoder) {
     form->a_descriptor = decoder.source(kB64);
   }
   if (form->columns % 8 != 0 || form->columns > 256) fail("unsupported", "this shape");
+  if (is_integer && form->columns > 32 && form->columns % 16 != 0) {
+    fail("unsupported", "an integer wgmma's N must be 8, 24 or a multiple of 16");
+  }
   form->b_descriptor = decoder.source(kB64);
   form->accumulates = decoder.source(kPred);
-  form->negates = take_flag(decoder, 1, -1);
-  form->negates ^= take_flag(decoder, 1, -1);
-  if (form->a_fragment.empty()) form->a_is_k_major = !take_flag(decoder, 0, 1);
-  form->b_is_k_major = !take_flag(decoder, 0, 1);
+  if (!is_integer) {
+    form->negates = take_flag(decoder, 1, -1);
+    form->negates ^= take_flag(decoder, 1, -1);
+  }
+  if (bytes_of(type) == 2) {  // 8-bit operands are always K-major
+    if (form->a_fragment.empty()) form->a_is_k_major = !take_flag(decoder, 0, 1);
+    form->b_is_k_major = !take_flag(decoder, 0, 1);
+  }
   decoder.kernel().uses_wgmma = true;
   decoder
       .emit([form](Warp& warp, Mask) { issue_mma(warp, form); }, Flow::kPlain,

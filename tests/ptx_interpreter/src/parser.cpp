@@ -129,7 +129,11 @@ class Parser {
  private:
   void top_level() {
     const std::string_view token = lexer_.peek();
-    if (token == ".version" || token == ".target" || token == ".address_size" || token == ".file") {
+    if (token == ".target") {
+      lexer_.next();
+      module_.target = lexer_.peek();
+      lexer_.skip_line();
+    } else if (token == ".version" || token == ".address_size" || token == ".file") {
       lexer_.skip_line();
     } else if (token == ".visible" || token == ".extern" || token == ".weak") {
       lexer_.next();

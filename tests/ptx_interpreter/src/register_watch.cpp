@@ -18,6 +18,19 @@ void RegisterWatch::check_fenced(const std::vector<Reg>& regs) const {
   }
 }
 
+void RegisterWatch::accumulate_as(int shape, const std::vector<Reg>& accumulator) {
+  for (const Reg reg : accumulator) {
+    State& state = states_[reg.row];
+    if (state.shape != 0 && state.shape != shape && state.fences_at_last_wgmma == fences_ &&
+        launch_.contracts.enforces("wgmma-shape-fence")) {
+      fail("wgmma-shape-fence",
+           "no wgmma.fence since a wgmma of another shape used its accumulator");
+    }
+    state.shape = shape;
+    state.fences_at_last_wgmma = fences_;
+  }
+}
+
 void RegisterWatch::issue(AsyncOperation operation, const std::vector<Reg>& results,
                           const std::vector<Reg>& sources) {
   states_.resize(launch_.kernel.row_count);

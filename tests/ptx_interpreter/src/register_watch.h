@@ -21,6 +21,8 @@ class RegisterWatch {
   // Queues an operation behind the warp's earlier ones.
   void issue(AsyncOperation operation, const std::vector<Reg>& results,
              const std::vector<Reg>& sources);
+  // Goes before a wgmma's issue. Only wgmmas of one shape share an accumulator without a fence.
+  void accumulate_as(int shape, const std::vector<Reg>& accumulator);
   // The warp has waited for its first `count` operations.
   void retire(uint32_t count);
   void fence() { ++fences_; }
@@ -31,6 +33,8 @@ class RegisterWatch {
     uint32_t result_of = 0;  // operations count from 1
     uint32_t source_of = 0;
     uint32_t fences_at_last_use = 0;
+    uint32_t fences_at_last_wgmma = 0;
+    int shape = 0;  // of the last wgmma that accumulated here
   };
 
   void complete_up_to(uint32_t count);

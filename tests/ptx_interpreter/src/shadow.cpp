@@ -209,8 +209,10 @@ bool Recorder::is_forgiven(const Access& earlier) const {
     return true;
   };
   if (access_.kind == AccessKind::kMmaWrite && earlier.agent == access_.agent) {
-    if (earlier.kind == AccessKind::kMmaWrite) return earlier.accumulator == access_.accumulator;
-    return forgive("mma-order", "relies on issue order to follow");
+    constexpr const char* kRelation = "relies on issue order to follow";
+    if (earlier.kind != AccessKind::kMmaWrite) return forgive("mma-order", kRelation);
+    if (earlier.accumulator != access_.accumulator) return false;
+    return earlier.depth == access_.depth || forgive("mma-shape-order", kRelation);
   }
   if (earlier.kind == AccessKind::kCommit && earlier.site.cta == access_.site.cta &&
       (access_.kind == AccessKind::kBarrierInvalidate || access_.kind == AccessKind::kCtaExit)) {

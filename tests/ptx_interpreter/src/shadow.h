@@ -62,6 +62,7 @@ struct Access {
   std::optional<Agent> agent;
   uint32_t time = kNever;
   uint32_t accumulator = 0;  // address and width, for kMmaWrite
+  uint8_t depth = 0;         // K, for kMmaWrite
   Agent cluster_agent = 0;   // for kAsyncStore: `agent`, as far as it was seen at cluster scope
   MemoryScope scope = MemoryScope::kGpu;
 };
