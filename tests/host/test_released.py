@@ -10,6 +10,7 @@ import torch
 import b200_attn
 from tests.host import released
 from tests.support.oracle import Inputs, check
+from tests.support.sparse import check_varlen, pack
 from tests.support.tensors import normal, qkv
 
 FOLDER = Path(released.__file__).parent / "0.1.0"
@@ -30,7 +31,7 @@ def is_served(model):
     return b200_attn.stats().served == 1
 
 
-@pytest.mark.parametrize("name", ["patched", "wrapped"])
+@pytest.mark.parametrize("name", ["patched", "wrapped", "forced"])
 @pytest.mark.parametrize("by_name", [True, False], ids=["unpatch(model)", "unpatch()"])
 def test_a_patched_model_is_served_until_it_is_unpatched(simulated_gpu, name, by_name):
     model = unpickle(name)
@@ -71,6 +72,20 @@ def test_the_values_that_the_api_returned():
 def test_an_exported_program_runs(simulated_gpu, name, served):
     tensors = qkv(2, 2, 77)
     check(Inputs(*tensors, is_causal=True), *program(name)(*tensors))
+    assert b200_attn.stats().served == served
+
+
+def test_an_exported_program_with_a_block_mask_runs(simulated_gpu):
+    tensors, blocks = qkv(2, 2, 200, head_dim=128), torch.tensor([[1, 0, 1, 1], [0, 1, 1, 0]]) > 0
+    inputs = Inputs(*tensors, block_mask=blocks, block_size=(128, 64))
+    check(inputs, *program("patterned")(*tensors, blocks))
+    assert simulated_gpu.kernels == ["attention_bf16_d128_masked"]
+
+
+@pytest.mark.parametrize(("name", "served"), [("varlen", 1), ("packed", 0)])
+def test_an_exported_program_with_packed_sequences_runs(simulated_gpu, name, served):
+    arguments = pack([70, 3], [60, 9])
+    check_varlen(arguments, *program(name)(*arguments[:5]), is_causal=True)
     assert b200_attn.stats().served == served
 
 

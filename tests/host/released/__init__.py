@@ -9,6 +9,14 @@ values.pickle     a list of a `Stats`, an `Explanation`, an `UnsupportedAttentio
 attention.pt2     `torch.export` of a causal `attention_with_lse`, of [2, 2, any length, 64]
 blockwise.pt2     the same where no kernel serves, which holds `b200_attn::_blockwise`
 refuse.pt2        a strict export of `attention` in strict mode, which holds `b200_attn::_refuse`
+
+These come from commit c608c76, the last without `precision`, in the same way:
+
+forced.pickle     `Model()` under `patch(model, force=True)`
+patterned.pt2     `attention_with_lse` of [2, 2, any length, 128] with a 2-D mask of blocks of
+                  128 x 64, which holds `b200_attn::_patterned`
+varlen.pt2        a causal `attention_varlen` with its LSE, of [any total, 4, 64], which does too
+packed.pt2        the same where no kernel serves, which holds `b200_attn::_packed`
 """
 
 import torch
