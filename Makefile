@@ -10,13 +10,13 @@ PIP_INSTALL := $(BIN)/python -m pip install --constraint .ci/constraints.txt
 SITE_PACKAGES = $(shell $(BIN)/python -c 'import site; print(site.getsitepackages()[0])')
 CPP_FILES = $(shell find csrc tests benchmarks -regex '.*\.\(h\|cpp\|cu\|cuh\)')
 
-.PHONY: demo test test-install lint wheels build venv-build clean
+.PHONY: demo test test-install lint wheels build venv-build interpreter clean
 
 demo: $(VENV)/.has-package
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest --numprocesses $(WORKERS) $(TESTS)
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal $(TESTS)
 
 # Installs the package in every documented way. It downloads two versions of torch.
 test-install: $(VENV)/.has-test
@@ -51,6 +51,10 @@ build:
 venv-build: $(VENV)/.has-tools
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
+# The tests would build it on first use.
+interpreter:
+	$(PYTHON) tests/ptx_interpreter/library.py
+
 clean:
 	rm -rf build dist *.egg-info b200_attn/*.so tests/support/*.so
 
@@ -65,4 +69,10 @@ $(VENV)/.has-package: pyproject.toml $(VENV)/.has-tools | venv-build
 
 $(VENV)/.has-%: pyproject.toml $(VENV)/.has-tools | venv-build
 	$(PIP_INSTALL) --no-build-isolation --editable '.[$*]'
+	touch $@
+
+# para-attn may come only as source, which needs build tools of its own and so an isolated build.
+$(VENV)/.has-test: $(VENV)/.has-para-attn
+$(VENV)/.has-para-attn: $(VENV)/.has-tools
+	$(PIP_INSTALL) --no-deps para-attn
 	touch $@

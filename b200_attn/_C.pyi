@@ -14,6 +14,7 @@ class Features:
     masked: bool  # it takes attn_mask and block_mask
     sparse: bool  # it is masked, and is chosen only where neighbouring query tiles may differ
     tuning: int  # 0, or the number by which the op's `tuning` prefers this alternative
+    precision: int  # 0 if it is exact, and 1 for 8 bits
     tuning_name: str  # "default", "pairs" and so on
 
 class Kernel:
@@ -36,8 +37,25 @@ def choose_kernel(
     tuning: int = 0,
     causal_or_packed: bool = False,
     q_len: int = 0,
+    workload: tuple[int, int, int, int] | None = None,
+    precision: int = 0,
 ) -> Kernel:
     """`masked` is for attn_mask. `block_rows` is the height of block_mask's blocks, if any.
 
-    `tuning` is a preference. The last two say whether the call suits it.
+    `tuning` is a preference. The next two say whether the call suits it. With `workload`, which
+    is the SM count, the heads in the whole batch, the number of keys and the query heads for each
+    head of K and V, rules about speed apply. `precision` is a preference too: see `precision_for`.
+    """
+
+def precision_for(
+    wanted: int,
+    mask_is_bool: bool = True,
+    mask_varies_by_row: bool = False,
+    mask_varies_by_head: bool = False,
+    is_grouped: bool = False,
+    scale: float = 1.0,
+) -> int:
+    """`wanted`, or 0 if the 8-bit kernels cannot take this attn_mask or scale.
+
+    A mask varies along a dimension whose size is above 1 and whose stride is not 0.
     """

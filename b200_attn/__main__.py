@@ -7,6 +7,7 @@ import sys
 
 import torch
 
+from b200_attn import _precision
 from b200_attn._cli import bench, check, run, tune
 from b200_attn._kernels import devices, table
 
@@ -42,7 +43,13 @@ def _parser() -> argparse.ArgumentParser:
     run_parser = commands.add_parser(
         "run",
         help="run a program under patch(libraries=True), and print stats() at its end",
-        usage="%(prog)s [-m] PROGRAM [ARGUMENT ...]",
+        usage="%(prog)s [--precision {exact,8bit}] [-m] PROGRAM [ARGUMENT ...]",
+    )
+    run_parser.add_argument(
+        "--precision",
+        choices=_precision.NAMES,
+        default=_precision.EXACT,
+        help="of the patch; 8bit is faster and far less accurate (default: exact)",
     )
     run_parser.add_argument(
         "-m", dest="is_module", action="store_true", help="PROGRAM is a module, and not a script"
@@ -79,6 +86,12 @@ def _parser() -> argparse.ArgumentParser:
     bench_parser.add_argument(
         "--dtype", choices=list(_DTYPES), default="bfloat16", help="(default: bfloat16)"
     )
+    bench_parser.add_argument(
+        "--precision",
+        choices=_precision.NAMES,
+        default=_precision.EXACT,
+        help="with 8bit, the exact call is one of the other contenders (default: exact)",
+    )
     masking = bench_parser.add_mutually_exclusive_group()
     masking.add_argument(
         "--mask",
@@ -105,7 +118,7 @@ def main(argv: list[str] | None = None) -> int:
         program, *its_arguments = arguments.program
         if not arguments.is_module and not os.path.exists(program):
             parser.error(f"there is no script {program!r}")
-        run.run(program, its_arguments, arguments.is_module)
+        run.run(program, its_arguments, arguments.is_module, arguments.precision)
         return 0
     device = torch.device("cuda", 0)
     print(check.environment(device), end="\n\n", flush=True)
@@ -118,7 +131,8 @@ def main(argv: list[str] | None = None) -> int:
         passed = tune.tune(device, _DTYPES[arguments.dtype], arguments.timeout)
     else:
         shapes = _shapes_to_time(arguments)
-        passed = bench.bench(device, shapes, _DTYPES[arguments.dtype], arguments.mask)
+        dtype = _DTYPES[arguments.dtype]
+        passed = bench.bench(device, shapes, dtype, arguments.mask, arguments.precision)
     return 0 if passed else 1
 
 

@@ -1,13 +1,14 @@
 """The public attention functions, and those that say what becomes of their calls."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from b200_attn import _arguments, _pattern, _stats
-from b200_attn._kernels import choice, devices, table
+from b200_attn import _arguments, _pattern, _precision, _stats
+from b200_attn._kernels import choice, devices, self_check, table
 from b200_attn._patch import hints, replacement
 from b200_attn._routing import modes, router
 from b200_attn._routing.call import Call
@@ -27,6 +28,7 @@ def attention(
     enable_gqa: bool = False,
     block_mask: Tensor | None = None,
     block_size: int | tuple[int, int] = 128,
+    precision: str = "exact",
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, with the same arguments and meaning.
 
@@ -35,11 +37,17 @@ def attention(
 
     `block_mask` is bool, and broadcasts to [B, H, ceil(Lq / rows), ceil(Lk / keys)]. True keeps a
     block. `block_size` is a multiple of 64, or a pair of them: rows, then keys.
+
+    `precision="8bit"` allows products in 8 bits, which are faster and far less accurate. Where they
+    would not pay or are not served, the exact kernel runs. No patch changes this argument.
     """
+    if precision != "exact":
+        precision = _precision.check(precision)
     arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
     if block_mask is None:
-        return router.attend_plainly(arguments, False)[0]
+        return router.attend_plainly(arguments, False, precision)[0]
     call = Call(*arguments)
+    call.precision = precision
     call.add_block_mask(block_mask, block_size)
     return router.attend(call, with_lse=False)[0]
 
@@ -56,16 +64,20 @@ def attention_with_lse(
     enable_gqa: bool = False,
     block_mask: Tensor | None = None,
     block_size: int | tuple[int, int] = 128,
+    precision: str = "exact",
 ) -> tuple[Tensor, Tensor]:
     """`attention`, and also each row's log-sum-exp: float32 [B, H, Lq], in natural logarithms.
 
     A row with no keys gives zeros and -inf. The fallback's memory is linear in the length too.
     """
+    if precision != "exact":
+        precision = _precision.check(precision)
     arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
     if block_mask is None:
-        out, lse = router.attend_plainly(arguments, True)
+        out, lse = router.attend_plainly(arguments, True, precision)
     else:
         call = Call(*arguments)
+        call.precision = precision
         call.add_block_mask(block_mask, block_size)
         out, lse = router.attend(call, with_lse=True)
     assert lse is not None
@@ -120,7 +132,8 @@ def sdpa(
     """`torch.nn.functional.scaled_dot_product_attention` as `patch` makes it, for integrators.
 
     Unlike `attention` it leaves a call to SDPA where that is faster, never warns of a fallback,
-    gives the output SDPA's layout, and shows the call to function modes as one of SDPA.
+    gives the output SDPA's layout, and shows the call to function modes as one of SDPA. Its
+    precision is that of the patch that covers the call, and exact if there is none.
     """
     args = query, key, value, attn_mask, dropout_p, is_causal
     return modes.drop_in(args, {"scale": scale, "enable_gqa": enable_gqa})
@@ -152,17 +165,21 @@ def explain(
     enable_gqa: bool = False,
     block_mask: Tensor | None = None,
     block_size: int | tuple[int, int] = 128,
+    precision: str = "exact",
     patched: bool = False,
     record: bool = False,
 ) -> Explanation:
     """What `attention` would do with these arguments. The result is true if a kernel serves.
 
-    With `patched`, what `sdpa` would do, and so SDPA under `patch`. `record` is for a caller with
-    a fallback of its own: a declined call is counted in `stats`, and raises inside `strict`.
+    With `patched`, what `sdpa` would do, and so SDPA under `patch`: at 8 bits if either `precision`
+    or a patch that covers this call asks for them. `record` is for a caller with a fallback of its
+    own: a declined call is counted in `stats`, and raises inside `strict`.
     """
+    precision = _precision.check(precision)
     if patched and block_mask is not None:
         raise _arguments.InvalidArgument("block_mask cannot go with patched: SDPA takes none")
     call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    call.precision = precision
     if block_mask is not None:
         call.add_block_mask(block_mask, block_size)
     if (reason := router.foresee(call, as_drop_in=patched)) is not None:
@@ -170,16 +187,32 @@ def explain(
             router.record_declined(call, reason)
         return Explanation(None, reason)
     # A graph may meet any length, and is told the kernel of a long call.
-    length = () if call.is_traced else (call.query_shape[-2],)
+    sizes = () if call.is_traced else _sizes(call)
     is_causal = always(call.is_causal) if call.is_traced else call.is_causal
-    kernel = outside_graph(_name_kernel, call.device, call.needs(), is_causal, *length)
+    kernel = outside_graph(_name_kernel, call.device, call.needs(), is_causal, call.wish(), *sizes)
     return Explanation(kernel, None)
 
 
-def _name_kernel(device: torch.device, needs: table.Needs, is_causal: bool, *length: int) -> str:
+def _sizes(call: Call) -> tuple[int, int, int, int]:
+    """The number of queries, and then the fields of a `table.Workload` after its first."""
+    heads = call.leading[-1] if call.leading else 1
+    group = max(heads // max(*call.kv_heads(), 1), 1)
+    return call.query_shape[-2], math.prod(call.leading), call.key_shape[-2], group
+
+
+def _name_kernel(
+    device: torch.device,
+    needs: table.Needs,
+    is_causal: bool,
+    wish_fields: tuple[object, ...] | None,
+    q_len: int = 0,
+    *workload_fields: int,
+) -> str:
     gpu = devices.supported_gpu(device)
     tuning = choice.preferred(gpu, needs[0])
-    return table.name(table.choose(gpu.arch, needs, tuning, is_causal, *length))
+    workload = table.Workload(gpu.sm_count, *workload_fields) if workload_fields else None
+    wish = self_check.allowed_wish(device, needs, wish_fields)
+    return table.name(table.choose(gpu.arch, needs, tuning, is_causal, q_len, workload, wish))
 
 
 def stats(*, reset: bool = False) -> _stats.Stats:

@@ -31,7 +31,11 @@ def table_rows(kind: str) -> list[list[str]]:
 
 def families() -> dict[str, str]:
     """By architecture, as in "90a", the folder of its attention kernel."""
-    return {f"{arch}a": family for arch, family in table_rows("ARCHITECTURE")}
+    return {f"{arch}a": family for arch, family, _ in table_rows("ARCHITECTURE")}
+
+
+def has_eight_bit_variants(arch: str) -> bool:
+    return any(f"{each}a" == arch and has == "true" for each, _, has in table_rows("ARCHITECTURE"))
 
 
 def selected_architectures() -> list[str]:
@@ -46,7 +50,8 @@ def selected_architectures() -> list[str]:
 
 def kernels_of(arch: str) -> Iterator[Kernel]:
     for family, name, operands, head_dim, masking, tuning in table_rows("ATTENTION"):
-        if family == families()[arch]:
+        is_possible = has_eight_bit_variants(arch) or not operands.endswith("EightBit")
+        if family == families()[arch] and is_possible:
             defines = (
                 f"-DB200_ATTN_KERNEL={name}",
                 f"-DB200_ATTN_OPERANDS={operands}",

@@ -29,7 +29,16 @@ inline constexpr int64_t kMaxLength = (int64_t{1} << 31) - 1024;
 // The most rows of a packed tensor: see Sequence.
 inline constexpr int kWindowRows = 1 << 30;
 
-enum class DataType : int32_t { kBf16, kFp16 };
+// The last two are never the caller's.
+enum class DataType : int32_t { kBf16, kFp16, kInt8, kE4m3 };
+
+enum class Precision : int32_t {
+  kExact,
+  kEightBit,  // Q and K in INT8, and P and V in e4m3
+};
+
+// The only head size of the 8-bit kernels, at which a row of a tile is one panel wide.
+inline constexpr int kEightBitHeadDim = 128;
 
 // What a kernel does about masks.
 enum class Masking : int32_t {
@@ -40,14 +49,15 @@ enum class Masking : int32_t {
   kSparse,
 };
 
-// The choices that only a GPU can settle. Each but the first is a variant beside the default one,
-// which `python -m b200_attn tune` may pick in its place.
+// Each but the first is a variant beside the default one. Most are choices that only a GPU can
+// settle, which `python -m b200_attn tune` may pick in its place.
 enum class Tuning : int32_t {
   kDefault,
   kSingle,      // Hopper: no pairs of CTAs
   kPairs,       // Blackwell: a pair of CTAs shares each MMA
   kSleep,       // Blackwell: a wait at a barrier sleeps
   kPolynomial,  // Blackwell: a larger share of the exponentials are polynomials
+  kNarrow,      // fewer query rows for each CTA, which the plan picks where they fit better
 };
 
 // kBool keeps the keys that are true. The others are added to the scaled scores.
@@ -87,11 +97,16 @@ struct TileTable {
   }
 };
 
-// One byte for each 128 x 128 tile of attn_mask. A full tile is kKeeps, an empty one kAlters, and a
-// mixed one both.
+// One byte for each 128 x 128 tile of attn_mask. A full tile keeps keys and alters nothing, an
+// empty one only alters, and a mixed one does both.
 struct TileStates : TileTable {
   static constexpr uint8_t kKeeps = 1;   // some key takes part
   static constexpr uint8_t kAlters = 2;  // some score is changed
+  static constexpr uint8_t kCounts = 4;  // some key is neither removed nor padded
+
+  // An entry of at most this is finite padding, and a mixed tile in which no key counts is padded.
+  static constexpr float kPadding = -8192.0F;
+  static constexpr uint8_t kPadded = kKeeps | kAlters;
 };
 
 // The states of 32 adjacent key tiles under all of a call's masks, a bit for each.
@@ -226,16 +241,45 @@ struct Partials {
   uint64_t stats_address = 0;  // fp32 [slot, item row, 2]: the reference, and log2 of the row sum
 };
 
+inline constexpr float kLog4E = 0.7213475204444817F;
+
 // The factors that scale a score and turn it into a logarithm of each base.
 struct alignas(8) LogScale {
   float base2 = 0.0F;
-  float base4 = 0.0F;
+  float base_e = 0.0F;
 };
 
 B200_ATTN_HOST_DEVICE constexpr LogScale log_scale_of(float scale) {
-  constexpr float kLog4E = 0.7213475204444817F;
-  return {2 * (scale * kLog4E), scale * kLog4E};
+  return {2 * (scale * kLog4E), scale};
 }
+
+// How the entries of attn_mask's mixed tiles reach the warps that need them.
+enum class EntryRoute : int32_t {
+  kDirect,  // each thread loads its own from global memory
+  kKeyRow,  // the rows are all alike, and a loader puts one in shared memory, as floats
+  kTiles,   // TMA brings them to shared memory
+};
+
+// What turns a row of quantised Q, times a tile of quantised K, into scores.
+struct alignas(8) QueryScale {
+  float base2;  // times the tile's scale and the integer product, it gives a base-2 logarithm
+  float shift;  // what the mean of K adds to each of the row's scores, as a base-4 logarithm
+};
+
+// A channel of K or V is its mean, plus, for V, its scale times the quantised value.
+struct alignas(8) Channel {
+  float scale;
+  float mean;
+};
+
+// What an 8-bit kernel needs beside its quantised tensors.
+struct Scales {
+  uint64_t q_address = 0;  // QueryScale [batch, q head, query]
+  uint64_t k_address = 0;  // float [batch, k head, key tile]
+  uint64_t v_address = 0;  // Channel [batch, v head, feature]
+  int32_t k_heads = 0;
+  int32_t v_heads = 0;
+};
 
 struct alignas(64) TensorMap {
   uint64_t opaque[16];  // NOLINT(*-avoid-c-arrays): device code cannot use std::array
@@ -243,6 +287,7 @@ struct alignas(64) TensorMap {
 
 struct AttentionParams {
   TensorMap q_map, k_map, v_map, out_map;
+  TensorMap mask_map;  // only for EntryRoute::kTiles
   Schedule schedule;
   Dealing dealing;
   Divisor k_group, v_group;  // query heads per K head and per V head
@@ -251,15 +296,16 @@ struct AttentionParams {
   int32_t kv_len = 0;
   int32_t wrap = 0;
   LogScale log_scale;
-  float scale = 0.0F;
   int32_t scales_first = 0;     // the scale cannot wait until after the maximum and the masks
   float redo_headroom = 0.0F;   // see OnlineSoftmax
   int32_t mask_is_aligned = 0;  // keys are adjacent, and rows start where a vector load may
+  EntryRoute entry_route = EntryRoute::kDirect;
   LseView lse;
   Partials partials;
   MaskView mask;
   BlockMaskView block_mask;
   TileIndex tile_index;
+  Scales scales;
 };
 
 struct ResetParams {
@@ -269,19 +315,106 @@ struct ResetParams {
 struct ClassifyParams {
   MaskView mask;
   uint64_t states_address = 0;
-  int32_t rows = 0;  // distinct ones: 1 along a broadcast dimension
+  int32_t tiles = 0;
+  int32_t tiles_per_cta = 0;  // at most one for each warp
+  int32_t rows = 0;           // distinct ones: 1 along a broadcast dimension
   int32_t keys = 0;
   Divisor key_tiles, query_tiles, heads;
 };
 
+// Q, K or V, as blocks of kBlockRows rows of one head. Strides count elements.
+struct RowBlocks {
+  static constexpr int kBlockRows = 128;
+
+  uint64_t address = 0;
+  int64_t batch_stride = 0;
+  int64_t head_stride = 0;
+  int64_t row_stride = 0;
+  int32_t rows = 0;
+  int32_t count = 0;
+  Divisor blocks, heads;  // per head, and per batch entry
+};
+
+inline constexpr int kBoundCtasPerSm = 6;  // enough loads in flight to read at the memory's speed
+
+// What one CTA of bound_scores has found: the largest squared norm of a row. A NaN counts as +inf.
+struct alignas(8) SquaredNorms {
+  float query, key;
+};
+
+struct BoundParams {
+  RowBlocks q, k;
+  DataType dtype = DataType::kBf16;
+  int32_t head_dim = 0;
+  uint64_t states_address = 0;  // aligned to 16 bytes
+  int32_t tiles = 0;
+  uint64_t norms_address = 0;  // SquaredNorms for each CTA, left unwritten if no tile is padded
+};
+
+// What index_tiles needs to leave out padded tiles. `count` is 0 where it must keep them.
+struct PaddingBound {
+  MaskView mask;
+  uint64_t norms_address = 0;
+  int32_t count = 0;  // of SquaredNorms
+  int32_t q_len = 0;
+  int32_t kv_len = 0;
+  float scale = 0.0F;
+};
+
 struct IndexParams {
   TileStates states;  // of attn_mask; the address is 0 without one
+  PaddingBound padding;
   BlockMaskView block_mask;
   TileIndex index;
   uint64_t tickets_address = 0;
   int32_t rows = 0;  // of the index
   int32_t key_tiles = 0;
   Divisor query_tiles, heads;  // distinct ones
+};
+
+// Which keys of a head some query may see. The others must not set a scale or a mean.
+struct KeyUse {
+  MaskView mask;  // bool and the same for every row, or absent
+  BlockMaskView block_mask;
+  int32_t q_heads = 0;
+  int32_t block_rows = 0;  // distinct rows of block_mask
+};
+
+// Of one channel, over the used keys in a run of tiles.
+struct alignas(16) ChannelRange {
+  float sum;  // times kSumScale, so that it cannot overflow
+  float lowest, highest;
+  float keys;
+
+  static constexpr float kSumScale = 0x1p-32F;
+};
+
+inline constexpr int kMeasureCtasPerSm = 3;
+
+// For measure_channels and finish_channels. The heads of K come first, and then those of V.
+struct ChannelParams {
+  RowBlocks k, v;
+  KeyUse use;
+  DataType dtype = DataType::kBf16;
+  int32_t k_heads = 0;  // in the whole batch
+  int32_t run_tiles = 0;
+  Divisor runs;                   // per head
+  uint64_t ranges_address = 0;    // ChannelRange [head, run, feature]
+  uint64_t channels_address = 0;  // Channel [head, feature]
+};
+
+struct QuantiseParams {
+  RowBlocks q, k, v;
+  KeyUse use;
+  DataType dtype = DataType::kBf16;
+  LogScale log_scale;
+  Divisor k_group;               // query heads per K head
+  int32_t interleaves_keys = 0;  // see quantise_values.cuh
+  uint64_t k_channels_address = 0;
+  Scales scales;
+  // Bytes [batch, head, row, feature] for Q and K, and [batch, head, key tile, feature, key] for V.
+  // The rows of Q and K are not padded to whole tiles.
+  uint64_t q_address = 0, k_address = 0, v_address = 0;
 };
 
 struct OrderParams {

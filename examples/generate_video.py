@@ -48,6 +48,13 @@ FAMILIES = {
 }
 
 
+PRECISION_OPTION: dict[str, Any] = {
+    "choices": ("exact", "8bit"),
+    "default": "exact",
+    "help": "of attention; 8bit changes the video, and we have not judged by how much",
+}
+
+
 @dataclass(frozen=True)
 class Clip:
     frames: torch.Tensor  # uint8 [frames, height, width, 3]
@@ -74,6 +81,7 @@ def parse_arguments() -> argparse.Namespace:
         add(f"--{name}", type=positive, help="default: the pipeline's own")
     add("--guidance", type=float, help="default: the pipeline's own")
     add("--seed", type=int, default=0)
+    add("--precision", **PRECISION_OPTION)
     add("--compare", action="store_true", help="run stock SDPA too; report both times and PSNR")
     add("--random-weights", action="store_true", help="a tiny model that needs no download")
     add("--offload", action="store_true", help="keep only the running component on the GPU")
@@ -186,7 +194,7 @@ def run(options: argparse.Namespace, device: torch.device) -> None:
     for transformer in spread:
         transformer.set_attention_backend(b200_attn.integrations.diffusers.register())
         several_gpus.spread(transformer, options.ring)
-    with b200_attn.patch(pipeline):
+    with b200_attn.patch(pipeline, precision=options.precision):  # the backend follows it
         ours = generate(pipeline, arguments, options.seed, warm_up=options.compare)
     if is_first_rank:
         print(stats := b200_attn.stats())

@@ -27,8 +27,9 @@ WAN = generate_video.FAMILIES["wan"]
 class SlidingTileProcessor:
     """Wan's self-attention, as a diffusers attention processor, within a window of tiles."""
 
-    def __init__(self, tiles: SlidingTiles) -> None:
+    def __init__(self, tiles: SlidingTiles, precision: str = "exact") -> None:
         self.tiles = tiles
+        self.precision = precision
 
     def __call__(
         self,
@@ -56,13 +57,18 @@ class SlidingTileProcessor:
             tiles.attn_mask,
             block_mask=tiles.block_mask,
             block_size=tiles.block_size,
+            precision=self.precision,
         )
         return attn.to_out[0](out.transpose(1, 2)[:, tiles.inverse].flatten(2))
 
 
 @contextmanager
 def tiles_after(
-    pipeline: Any, dense_steps: int, tile: Sequence[int], window: Sequence[int]
+    pipeline: Any,
+    dense_steps: int,
+    tile: Sequence[int],
+    window: Sequence[int],
+    precision: str = "exact",
 ) -> Iterator[dict[str, Any]]:
     """Gives the arguments with which one run of the pipeline changes over to sliding tiles."""
     transformers = [  # Wan 2.2 has two
@@ -77,7 +83,7 @@ def tiles_after(
             tiles = sliding_tiles(size, tile, window, device=latents.device)
             print(f"The mask keeps {tiles.block_mask.float().mean():.0%} of the blocks")
             for layer in stock:
-                layer.set_processor(SlidingTileProcessor(tiles))
+                layer.set_processor(SlidingTileProcessor(tiles, precision))
         return tensors
 
     try:
@@ -102,6 +108,7 @@ def parse_arguments() -> argparse.Namespace:
     for name in ("height", "width", "frames", "steps"):
         add(f"--{name}", type=positive, help="default: the pipeline's own")
     add("--seed", type=int, default=0)
+    add("--precision", **generate_video.PRECISION_OPTION)
     add("--random-weights", action="store_true", help="a tiny model that needs no download")
     parser.set_defaults(negative_prompt=None, guidance=None, offload=False)
     options = parser.parse_args()
@@ -116,9 +123,11 @@ def run(options: argparse.Namespace) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     pipeline = generate_video.load(options, WAN, device)
     arguments = generate_video.pipeline_arguments(options, WAN)
+    tiling = options.dense_steps, options.tile, options.window
     with (
-        b200_attn.patch(pipeline),  # for the dense steps, and for cross-attention
-        tiles_after(pipeline, options.dense_steps, options.tile, options.window) as change_over,
+        # The patch is for the dense steps, and for cross-attention.
+        b200_attn.patch(pipeline, precision=options.precision),
+        tiles_after(pipeline, *tiling, options.precision) as change_over,
     ):
         clip = generate_video.generate(pipeline, arguments | change_over, options.seed, False)
     print(b200_attn.stats())

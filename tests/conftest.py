@@ -1,4 +1,4 @@
-"""The markers of the GPU tests, and a summary of the figures that tests record."""
+"""The GPU tests' markers, a worker's threads, and a summary of the figures that tests record."""
 
 import functools
 import os
@@ -10,6 +10,12 @@ SUPPORTED_CAPABILITIES = {(9, 0), (10, 0), (10, 3)}
 
 # Inductor's pool of workers gains nothing on graphs this small, and can hang as the process exits.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+# Workers that each took every core would spend much of their time waiting for each other's threads.
+if _workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
+    _threads = max(len(os.sched_getaffinity(0)) // _workers, 1)
+    torch.set_num_threads(_threads)
+    os.environ["OMP_NUM_THREADS"] = str(_threads)  # for the processes that tests start
 
 pytest.register_assert_rewrite("tests.support.oracle")
 

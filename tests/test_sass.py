@@ -5,13 +5,23 @@ import functools
 import pytest
 
 from b200_attn import _C
+from b200_attn._kernels import table
 from tests.support import sass
 from tests.support.cases import VARIANTS
 from tests.support.cases.case import TILE
 
 _HOPPER_SCORES = 64  # per thread and tile
-_VALUES_UNDER_PV = {128: 16, 64: 4}
+_VALUES_UNDER_PV = {128: 24, 64: 4}
 _OTHER_TOOLKITS_SLACK = 1.05
+
+# The 8-bit kernels have another loop, with no exponential for each score and no plain tiles.
+EXACT_KERNELS = [
+    table.KERNELS[index] for index, each in table.VARIANTS.items() if each.precision == "exact"
+]
+
+each_hopper_kernel = pytest.mark.parametrize(
+    "kernel", [pytest.param(each, id=each.name) for each in EXACT_KERNELS if each.arch == 90]
+)
 
 
 @functools.cache
@@ -21,10 +31,8 @@ def trips_of(arch, kernel, scores):
     if (cubin := sass.built_cubin(arch, kernel)) is None:
         pytest.skip(f"this build has no kernels for sm_{arch}a")
     trips = sass.softmax_trips(sass.disassemble(cubin), scores)
-    # The listing of an fp16 kernel may show a way round the maximum that no tile can take.
-    return {
-        kind: trips[kind] for kind in (("careful", "plain") if "bf16" in kernel else ("careful",))
-    }
+    assert set(trips) == {"careful", "plain"}
+    return trips
 
 
 def exponentials_after_each_wait(trip):
@@ -39,28 +47,27 @@ def exponentials_after_each_wait(trip):
     return counts
 
 
-@pytest.mark.parametrize("suffix", ["", "_masked"])
-@pytest.mark.parametrize("variant", VARIANTS, ids=str)
-def test_hopper_exponentials_overlap_pv(variant, suffix):
-    for kind, trip in trips_of(90, f"attention_{variant}{suffix}", _HOPPER_SCORES).items():
+@each_hopper_kernel
+def test_hopper_exponentials_overlap_pv(kernel):
+    for kind, trip in trips_of(90, kernel.name, _HOPPER_SCORES).items():
         counts = exponentials_after_each_wait(trip)
-        assert counts[1] >= _VALUES_UNDER_PV[variant.head_dim], kind
+        assert counts[1] >= _VALUES_UNDER_PV[kernel.features.head_dim], kind
         assert counts[0] > 0, f"{kind}: no exponential is left to hide the packing of P"
 
 
-@pytest.mark.parametrize("suffix", ["", "_masked"])
-@pytest.mark.parametrize("variant", VARIANTS, ids=str)
-def test_hopper_descriptors_stay_in_uniform_registers(variant, suffix):
+@each_hopper_kernel
+def test_hopper_descriptors_stay_in_uniform_registers(kernel):
     """If ptxas takes the loop for divergent, it moves each descriptor over just before its use."""
-    for kind, trip in trips_of(90, f"attention_{variant}{suffix}", _HOPPER_SCORES).items():
+    for kind, trip in trips_of(90, kernel.name, _HOPPER_SCORES).items():
         moves, products = (sum(each.opcode == name for each in trip) for name in ("R2UR", "HGMMA"))
         assert moves < products / 2, kind
 
 
 @pytest.mark.parametrize("suffix", ["", "_pairs", "_sleep"])
-def test_b200_softmax_loop_is_within_its_limits(suffix):
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_b200_softmax_loop_is_within_its_limits(dtype, suffix):
     slack = 1 if _C.CUDA_VERSION == sass.LIMITS_CUDA_VERSION else _OTHER_TOOLKITS_SLACK
-    for kind, trip in trips_of(100, f"attention_bf16_d128{suffix}", TILE).items():
+    for kind, trip in trips_of(100, f"attention_{dtype}_d128{suffix}", TILE).items():
         assert len(trip) <= slack * sass.B200_LOOP_LIMITS[kind], kind
 
 
@@ -73,8 +80,9 @@ def test_b200_sparse_softmax_loop_is_about_as_short_as_the_masked_one(variant):
 
 
 @pytest.mark.parametrize("suffix", ["", "_sparse"])
-def test_b300_uses_no_polynomial(suffix):
-    trip = trips_of(103, f"attention_bf16_d128{suffix}", TILE)["plain"]
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_b300_uses_no_polynomial(dtype, suffix):
+    trip = trips_of(103, f"attention_{dtype}_d128{suffix}", TILE)["plain"]
     assert sass.Work.of(trip).exponentials == TILE
 
 
@@ -111,9 +119,20 @@ _LOOP = """
 """
 
 
+def listing_of(text):
+    lines = (line.strip() for line in text.strip().splitlines())
+    return "\n".join(line if line.endswith(":") else f"  /*0*/ {line} ;" for line in lines)
+
+
+def test_a_way_that_reads_staged_entries_is_not_the_usual_one_for_its_extra_arrival():
+    entries = "LDS.64 R8, [R9]\n" * 8 + "SYNCS.ARRIVE.TRANS64.A1T0 RZ, [UR5], RZ\n"
+    loop = _LOOP.replace(".L_x_1:", f".L_x_1:\n@P4 BRA `(.L_x_6)\n{entries}.L_x_6:")
+    trips = sass.softmax_trips(listing_of(loop), scores=4)
+    assert {kind: len(trip) for kind, trip in trips.items()} == {"plain": 13, "careful": 16}
+
+
 def test_reading_of_a_known_loop():
-    lines = (line.strip() for line in _LOOP.strip().splitlines())
-    listing = "\n".join(line if line.endswith(":") else f"  /*0*/ {line} ;" for line in lines)
+    listing = listing_of(_LOOP)
     trips = sass.softmax_trips(listing, scores=4)
     assert {kind: len(trip) for kind, trip in trips.items()} == {"plain": 12, "careful": 15}
     assert exponentials_after_each_wait(trips["plain"]) == {1: 2, 0: 1}

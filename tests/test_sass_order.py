@@ -2,15 +2,14 @@
 
 import pytest
 
-from b200_attn import _C
 from tests.support import sass
 from tests.support.cases.case import TILE
-from tests.test_sass import trips_of
+from tests.test_sass import EXACT_KERNELS, trips_of
 
 _KERNELS = [
     pytest.param(each, id=f"{each.arch}-{each.name}")
-    for each in _C.kernels()
-    if each.arch >= 100 and each.features and each.features.head_dim == 128
+    for each in EXACT_KERNELS
+    if each.arch >= 100 and each.features.head_dim == 128
 ]
 
 

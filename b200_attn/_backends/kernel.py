@@ -1,9 +1,11 @@
 """The gate that every launch passes, and the ops that graphs hold.
 
 `b200_attn::attention` is for ordinary calls, and csrc/bindings/ops.cpp defines its schema.
-`b200_attn::_patterned` also takes a `Pattern`. For speed, eager calls go straight to the gate.
+`b200_attn::_patterned` also takes a `Pattern`, and `b200_attn::_eight_bit` is the same for the
+calls that ask for 8 bits. For speed, eager calls go straight to the gate.
 """
 
+import functools
 import math
 from itertools import pairwise
 from typing import Any
@@ -12,17 +14,18 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from b200_attn import _arguments, _packed, _pattern, _stats
+from b200_attn import _arguments, _packed, _pattern, _precision, _stats
 from b200_attn._backends import blockwise, fallback, sdpa, strides
 from b200_attn._kernels import launch, self_check
 from b200_attn._pattern import Pattern
 
-torch.library.define(
-    "b200_attn::_patterned",
+_WITH_PATTERN = (
     "(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, bool is_causal, float? scale, "
     "bool with_lse, bool lower_right, Tensor? block_mask, int block_rows, int block_keys, "
-    "Tensor? cu_seq_q, Tensor? cu_seq_k) -> (Tensor, Tensor)",
+    "Tensor? cu_seq_q, Tensor? cu_seq_k) -> (Tensor, Tensor)"
 )
+torch.library.define("b200_attn::_patterned", _WITH_PATTERN)
+torch.library.define("b200_attn::_eight_bit", _WITH_PATTERN)
 
 
 class Withheld(Exception):
@@ -39,6 +42,7 @@ def run(
     with_lse: bool,
     pattern: Pattern | None,
     signature: _stats.Signature,
+    precision: str,
     earlier_copies: int = 0,
 ) -> tuple[Tensor, Tensor | None]:
     """The gate: launches and counts a call, if its kernel has passed the self-check."""
@@ -48,14 +52,18 @@ def run(
     tuning = self_check.clearance(query.device, needs)
     if isinstance(tuning, str):
         raise Withheld(tuning)
+    prefers_eight_bits = precision != _precision.EXACT and self_check.allows_eight_bits(
+        query.device, needs
+    )
     out, lse, copies, kernel_index = launch.launch(
-        query, key, value, mask, causal, scale, with_lse, pattern, tuning
+        query, key, value, mask, causal, scale, with_lse, pattern, tuning, prefers_eight_bits
     )
     _stats.count(signature, kernel_index, earlier_copies + copies)
     return out, lse
 
 
 def _attention(
+    precision: str,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -76,7 +84,7 @@ def _attention(
     signature = query.shape, key.shape, query.dtype, is_causal, attn_mask is not None, words
     arguments = query, key, value, attn_mask, is_causal, scale, with_lse, pattern
     try:
-        out, lse = run(*arguments, signature)
+        out, lse = run(*arguments, signature, precision)
     except Withheld as withheld:
         fallback.report(signature, str(withheld), warn=query.is_cuda)
         out, lse = _without_kernels(*arguments)
@@ -150,7 +158,12 @@ def _flops(query: Tensor, key: Tensor, *others: Any, **kwargs: object) -> int:
     return 4 * math.prod(query.shape[:2]) * scores * query.size(3)
 
 
-for _name in ("attention", "_patterned"):
-    torch.library.impl(f"b200_attn::{_name}", "CompositeExplicitAutograd", _attention)
+for _name, _wish in (
+    ("attention", _precision.EXACT),
+    ("_patterned", _precision.EXACT),
+    ("_eight_bit", _precision.EIGHT_BIT),
+):
+    _implementation = functools.partial(_attention, _wish)
+    torch.library.impl(f"b200_attn::{_name}", "CompositeExplicitAutograd", _implementation)
     torch.library.register_fake(f"b200_attn::{_name}", _fake_attention)
     register_flop_formula(getattr(torch.ops.b200_attn, _name), get_raw=True)(_flops)

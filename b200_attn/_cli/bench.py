@@ -7,11 +7,12 @@ import torch
 from torch.nn.attention import SDPBackend
 from tqdm import tqdm
 
-from b200_attn import _functional, _strict, _torch
+from b200_attn import _functional, _precision, _strict, _torch
 from b200_attn._cli import peers, timing
 from b200_attn._kernels import devices, probes, table
 
 OURS = "b200_attn"
+OURS_EXACT = "b200_attn, exact"  # a contender where 8 bits are asked for
 MASKS = {
     "padding": "one bool row that hides the last tenth of the keys",
     "additive": "that row as 0 and -10000",
@@ -88,6 +89,7 @@ class Measurement:
     row_errors: dict[str, float]  # against float64
     left_out: dict[str, str]
     is_right: bool  # of ours
+    kernel: str | None = None  # which ran, where 8 bits were asked for
 
 
 def measure(
@@ -96,6 +98,7 @@ def measure(
     dtype: torch.dtype,
     mask_kind: str | None,
     libraries: Sequence[str],
+    precision: str = _precision.EXACT,
 ) -> Measurement:
     query, key, value = shape.tensors(device, dtype)
     mask = None if mask_kind is None else shape.mask(mask_kind, device, dtype)
@@ -103,9 +106,15 @@ def measure(
     arguments = query, key, value, None if mask is None else mask[None, None], 0.0, shape.causal
     backend = SDPBackend(_torch.choose_sdpa_backend(*arguments)).name
     contenders: dict[str, Callable[[], torch.Tensor]] = {
-        OURS: lambda: _functional.attention(*arguments),
-        f"SDPA ({backend})": lambda: _torch.stock_sdpa(*arguments),
+        OURS: lambda: _functional.attention(*arguments, precision=precision)
     }
+    kernel, tolerance = None, probes.ROW_TOLERANCE[dtype]
+    if precision == _precision.EIGHT_BIT:
+        contenders[OURS_EXACT] = lambda: _functional.attention(*arguments)
+        kernel = _functional.explain(*arguments, precision=precision).kernel
+        if kernel != _functional.explain(*arguments).kernel:
+            tolerance = probes.SHARP_TOLERANCE.row
+    contenders[f"SDPA ({backend})"] = lambda: _torch.stock_sdpa(*arguments)
     left_out = {}
     for name in libraries:
         try:
@@ -118,7 +127,7 @@ def measure(
             for name, call in contenders.items()
         }
         times = timing.race(contenders)
-    return Measurement(times, errors, left_out, errors[OURS] <= probes.ROW_TOLERANCE[dtype])
+    return Measurement(times, errors, left_out, errors[OURS] <= tolerance, kernel)
 
 
 def bench(
@@ -126,6 +135,7 @@ def bench(
     shapes: Sequence[Shape],
     dtype: torch.dtype = torch.bfloat16,
     mask: str | None = None,
+    precision: str = _precision.EXACT,
 ) -> bool:
     """Prints a table for each shape, and returns whether all were served and right."""
     libraries = _libraries_that_can_race(device, mask)
@@ -133,7 +143,7 @@ def bench(
     for shape in (progress := tqdm(shapes, unit="shape", leave=False)):
         progress.set_description(shape.name)
         try:
-            result = measure(shape, device, dtype, mask, libraries)
+            result = measure(shape, device, dtype, mask, libraries, precision)
         except (torch.OutOfMemoryError, _strict.UnsupportedAttention) as error:
             passed, lines = False, [f"not timed: {str(error).splitlines()[0]}"]
         else:
@@ -169,4 +179,6 @@ def _table(shape: Shape, result: Measurement) -> list[str]:
         elif not result.is_right:
             cells += " WRONG"
         lines.append(cells)
+    if result.kernel is not None:
+        lines.append(f"{OURS} was asked for 8 bits, and ran {result.kernel}")
     return lines + [f"{name} is left out: {reason}" for name, reason in result.left_out.items()]

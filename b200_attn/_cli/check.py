@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 import b200_attn
+from b200_attn import _precision
 from b200_attn._cli import child
 from b200_attn._kernels import choice, devices, load, probes, race, self_check, table
 from b200_attn._kernels.extension import _C
@@ -21,6 +22,7 @@ from b200_attn._kernels.extension import _C
 # Blackwell GPU has been timed, and SDPA is stronger there, so that limit only catches the gross.
 HOPPER_TIME_LIMIT = 1.2
 BLACKWELL_TIME_LIMIT = 1.5
+# An 8-bit variant has the same limits over the exact kernel's time.
 
 Line = tuple[str, bool]  # of the report, and whether what it tells of has passed
 
@@ -67,10 +69,20 @@ def _limits(arch: int) -> str:
         f"{tolerance:.1e} in {table.dtype_name(dtype)}"
         for dtype, tolerance in probes.ROW_TOLERANCE.items()
     )
-    return (
+    limits = (
         f"Tolerances against float64: {rows} for the relative error of any row,\n"
         f"and {probes.LSE_TOLERANCE:.1e} for its LSE. Two runs must give the same bits, and a "
         f"variant may take {_time_limit(arch):g} times as long as SDPA."
+    )
+    if all(each.precision == _precision.EXACT for each in table.variants_of(arch).values()):
+        return limits
+    mean, smooth, sharp = (
+        f"{each.row:g} and {each.lse:g}"
+        for each in (probes.MEAN_TOLERANCE, probes.SMOOTH_TOLERANCE, probes.SHARP_TOLERANCE)
+    )
+    return (
+        f"{limits}\nAn 8-bit variant is timed beside the exact kernel. Its tolerances are\n"
+        f"{smooth}, but {mean} with a mean in v, and {sharp} for climbing or peaked scores."
     )
 
 
@@ -115,7 +127,11 @@ def _report(device: torch.device, variant: table.Features) -> Iterator[Line]:
     yield from (_accuracy(probes.run(each)) for each in probes.probes(device, variant))
     probe = load.probe(device, variant)
     yield _accuracy(load.run(probe))
-    yield _speed(race.against_sdpa(probe), _time_limit(devices.supported_gpu(device).arch))
+    limit = _time_limit(devices.supported_gpu(device).arch)
+    if variant.precision == _precision.EXACT:
+        yield _speed(race.against_sdpa(probe), limit, "`python -m b200_attn tune` may help")
+    else:
+        yield _speed(race.against_exact(probe), limit, "the self-check would set it aside")
     seconds, peak = time.perf_counter() - start, torch.cuda.max_memory_allocated(device)
     yield f"this self-check took {seconds:.2f} s and {peak / 2**20:.0f} MiB", True
 
@@ -124,11 +140,11 @@ def _accuracy(result: probes.Result) -> Line:
     return f"{result}{'' if result.passed else '  <- WRONG'}", result.passed
 
 
-def _speed(outcome: race.Outcome | None, limit: float) -> Line:
+def _speed(outcome: race.Outcome | None, limit: float, if_lost: str) -> Line:
     if outcome is None:
         return "not timed, since SDPA has no fused kernel that runs here", True
     if outcome.at_least > limit:
         return f"{outcome}  <- TOO SLOW", False
     if outcome.at_most > limit:
         return f"{outcome}, which settles nothing: is the GPU busy?", True
-    return f"{outcome}{'; `python -m b200_attn tune` may help' if outcome.is_lost else ''}", True
+    return f"{outcome}; {if_lost}" if outcome.is_lost else str(outcome), True

@@ -7,13 +7,16 @@ import runpy
 import sys
 
 import b200_attn
+from b200_attn import _precision
 
 SWITCH = "B200_ATTN_PATCH"
+PRECISION = "B200_ATTN_PRECISION"  # that of the patch which SWITCH or `run` makes
 
 
-def run(program: str, arguments: list[str], is_module: bool) -> None:
+def run(program: str, arguments: list[str], is_module: bool, precision: str) -> None:
     """Runs a program as `python` would, but patched. Its exceptions and its exit pass through."""
     os.environ.setdefault(SWITCH, "1")  # for the workers that it may start
+    os.environ[PRECISION] = precision
     sys.argv = [program, *arguments]
     if not is_module and not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.path.dirname(os.path.realpath(program))
@@ -34,9 +37,16 @@ def plugin() -> None:
         _patch_once()
 
 
+def _precision_from_environment() -> str:
+    try:
+        return _precision.check(os.environ.get(PRECISION) or _precision.EXACT)
+    except b200_attn.InvalidArgument as error:
+        raise b200_attn.InvalidArgument(f"in {PRECISION}, {error}") from None
+
+
 @functools.cache
 def _patch_once() -> None:
-    b200_attn.patch(libraries=True)
+    b200_attn.patch(libraries=True, precision=_precision_from_environment())
     atexit.register(_print_stats)
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
-from b200_attn import _torch
+from b200_attn import _precision, _torch
 from b200_attn._cli import bench, child, timing
 from b200_attn._kernels import choice, devices, load, probes, table
 
@@ -75,7 +75,8 @@ def winner(timings: Mapping[int, Timing]) -> int | None:
 
 def _candidates(arch: int, dtype: torch.dtype) -> list[table.Features]:
     kind = dtype, SHAPE.head_dim, table.Masking.NONE
-    return [variant for variant in table.variants_of(arch).values() if variant[:3] == kind]
+    variants = table.variants_of(arch).values()
+    return [each for each in variants if each[:3] == kind and each.precision == _precision.EXACT]
 
 
 def _in_a_child(

@@ -25,13 +25,19 @@ def launch(
     with_lse: bool,
     pattern: Pattern | None = None,
     tuning: int = table.DEFAULT,
+    prefers_eight_bits: bool = False,
+    pinned: bool = False,
 ) -> tuple[Tensor, Tensor | None, int, int]:
-    """The output, the log-sum-exp if asked for, the inputs copied, and the kernel's index."""
+    """The output, the log-sum-exp if asked for, the inputs copied, and the kernel's index.
+
+    A `pinned` call gets the variant that it prefers, even where another would be faster.
+    """
     try:
-        if pattern is None and not tuning:  # each argument costs time
+        # Each argument costs time.
+        if pattern is None and not (tuning or prefers_eight_bits or pinned):
             return _forward(query, key, value, mask, causal, scale, with_lse)
-        fields = pattern or _NO_PATTERN
-        return _forward(query, key, value, mask, causal, scale, with_lse, *fields, tuning)
+        rest = *(pattern or _NO_PATTERN), tuning, int(prefers_eight_bits), pinned
+        return _forward(query, key, value, mask, causal, scale, with_lse, *rest)
     except (RuntimeError, ValueError) as error:
         if str(error).startswith(_OUT_OF_MEMORY):
             raise torch.OutOfMemoryError(str(error)) from None

@@ -33,7 +33,14 @@ def probe(device: torch.device, variant: table.Features) -> probes.Probe:
         pattern = Pattern(
             block_mask=draw.normal(count_blocks(q_len, 128), count_blocks(KEYS, 128)) > 0
         )
-    return probes.Probe("video size, twice", *inputs, mask, pattern=pattern, tuning=variant.tuning)
+    return probes.Probe(
+        "video size, twice",
+        *inputs,
+        mask,
+        pattern=pattern,
+        tuning=variant.tuning,
+        precision=variant.precision,
+    )
 
 
 def run(probe: probes.Probe, earlier: Results | None = None) -> probes.Result:

@@ -4,17 +4,31 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from b200_attn import _blockwise, _packed
+from b200_attn import _blockwise, _packed, _precision
 from b200_attn._kernels import devices, launch, table
 from b200_attn._pattern import Pattern, count_blocks
 
 ROW_TOLERANCE = {torch.bfloat16: 1.2e-2, torch.float16: 2e-3}  # relative L2, for every row
 LSE_TOLERANCE = 1e-3
 
+
+class Tolerance(NamedTuple):
+    row: float
+    lse: float
+
+
+# For 8 bits. Rounding moves a row by up to a tenth on normal inputs, which would hide many faults.
+# So most probes have inputs on which it averages out: see `Draw.inputs`.
+SMOOTH_TOLERANCE = Tolerance(row=0.08, lse=0.1)
+MEAN_TOLERANCE = Tolerance(row=0.02, lse=0.05)  # where the result is mostly the values' mean
+SHARP_TOLERANCE = Tolerance(row=0.25, lse=0.4)  # where a few keys hold most of a row's weight
+
+_RUN = 64  # keys whose values have a mean of their own
 _SCORES_AT_ONCE = 2**21  # in float64, with a few temporaries of their size
 
 
@@ -29,6 +43,13 @@ class Probe:
     scale: float | None = None
     pattern: Pattern | None = None
     tuning: int = table.DEFAULT
+    precision: str = _precision.EXACT
+    eight_bit_tolerance: Tolerance = SMOOTH_TOLERANCE
+
+    def tolerance(self) -> Tolerance:
+        if self.precision == _precision.EXACT:
+            return Tolerance(ROW_TOLERANCE[self.query.dtype], LSE_TOLERANCE)
+        return self.eight_bit_tolerance
 
 
 @dataclass(frozen=True)
@@ -47,6 +68,7 @@ class Draw:
 
     def __init__(self, device: torch.device, variant: table.Features) -> None:
         self.device, self.dtype, self.head_dim = device, variant.dtype, variant.head_dim
+        self.precision = variant.precision
         self.gpu = devices.supported_gpu(device)
         # With one seed for all, an alternative might find the default's answers in its output.
         self.generator = torch.Generator(device).manual_seed(variant.tuning)
@@ -62,17 +84,28 @@ class Draw:
             self.normal(batch, *size, self.head_dim).transpose(1, 2)
             for size in ((q_len, heads), (kv_len, kv_heads), (kv_len, kv_heads))
         )
+        if self.precision == _precision.EIGHT_BIT:
+            # Each run of values gets its own mean. Errors of rounding then cancel within a run,
+            # while a tile that is lost, repeated or weighed wrongly moves the whole row.
+            runs = torch.arange(kv_len, device=self.device) // _RUN
+            value += self.normal(batch, kv_heads, count_blocks(kv_len, _RUN), self.head_dim)[
+                :, :, runs
+            ]
         return query, key, value
 
 
 def probes(device: torch.device, variant: table.Features) -> Iterator[Probe]:
     """The calls for one variant, each of which chooses that variant."""
     draw = Draw(device, variant)
+    if variant.precision == _precision.EIGHT_BIT:
+        for probe in _in_eight_bits(draw, variant):
+            yield replace(probe, precision=variant.precision)
+        return
     if variant.masking is not table.Masking.NONE:
         yield from _masked(draw, variant)
         return
     kinds = [_ordinary(draw, masked=False), _diagonals_and_sequences(draw)]
-    if variant.tuning != table.DEFAULT:
+    if variant.tuning not in (table.DEFAULT, table.NARROW):
         kinds.append(_for_pairs(draw))
     for probe in itertools.chain(*kinds):
         probe = replace(probe, tuning=variant.tuning)
@@ -114,6 +147,8 @@ def _ordinary(draw: Draw, masked: bool) -> Iterator[Probe]:
     yield Probe("causal", query, key, value, draw.normal(700, 700) if masked else None, causal=True)
 
     yield _rescale(draw, "rescale", 200, masked)
+    if masked:
+        yield from _entries(draw)
 
     # So few tiles that they are split along the keys. The last rows of the mask have no keys.
     query, key, value = draw.inputs(1, 1, 1, 270, 4200)
@@ -122,15 +157,24 @@ def _ordinary(draw: Draw, masked: bool) -> Iterator[Probe]:
     yield Probe("few tiles", query, key, value, corner if masked else None)
 
 
-def _rescale(draw: Draw, name: str, rows: int, masked: bool) -> Probe:
-    """A third of the rows climb by 2^20 per 128 keys, past the range of a float, and a third fall.
+def _entries(draw: Draw) -> Iterator[Probe]:
+    """Masks whose rows TMA can address, and finite padding whose tiles are left out."""
+    bias = draw.normal(2, 1, 330, 656)
+    yield Probe("aligned bools", *draw.inputs(2, 2, 2, 330, 656), bias > -1)
+    bias[0, ..., 200:] = bias[1, ..., :300] = -10_000
+    yield Probe("aligned bias with padding", *draw.inputs(2, 2, 2, 330, 656), bias)
 
-    So some are rescaled whichever way the keys are walked. In bf16 the second head is redone.
+
+def _rescale(draw: Draw, name: str, rows: int, masked: bool) -> Probe:
+    """A third of the rows climb by 2^60 per 128 keys, past the range of a float, and a third fall.
+
+    So whichever way the keys are walked, some get a second try and then a rescale in each careful
+    tile, which in bf16 takes a climb of 2^48. In bf16 the second head is redone.
     """
     query, key, value = draw.inputs(1, 2, 2, rows, 1100)
     query /= 8
-    query[..., 0] = 20 * (torch.arange(rows, device=draw.device) % 3 - 1)
-    key[..., 0] = torch.arange(1100, device=draw.device) // 128
+    query[..., 0] = 60 * (torch.arange(rows, device=draw.device) % 3 - 1)
+    key[..., 0] = torch.arange(1100, device=draw.device) // 128 - 4
     value[:, 1] *= torch.finfo(draw.dtype).max / 1024
     bias = draw.normal(1, 1100, dtype=torch.float32)
     return Probe(name, query, key, value, bias if masked else None, scale=math.log(2))
@@ -173,16 +217,71 @@ def _narrow_blocks(draw: Draw, rows: int) -> Probe:
     return Probe(f"blocks of {rows}x64", *draw.inputs(1, 2, 2, 330, 650), None, True, None, pattern)
 
 
-def _unequal_rows(draw: Draw, rows: int) -> Probe:
+def _unequal_rows(draw: Draw, rows: int, keys: int = 128) -> Probe:
     """Enough items and key tiles to be put in order, with an odd number of tiles either way."""
     heads = draw.gpu.sm_count // 2 + 1
-    shape = heads, count_blocks(600, rows), count_blocks(2100, 128)
+    shape = heads, count_blocks(600, rows), count_blocks(2100, keys)
     kept = draw.normal(*shape) > draw.normal(*shape[:2], 1) + 1
     kept[0, 0] = kept[-1, 1] = False
     kept[0, 1] = kept[-1, 0] = True
-    pattern = Pattern(False, kept, rows, 128)
+    pattern = Pattern(False, kept, rows, keys)
     inputs = draw.inputs(1, heads, 1, 600, 2100)
-    return Probe(f"unequal rows of blocks of {rows}x128", *inputs, pattern=pattern)
+    return Probe(f"unequal rows of blocks of {rows}x{keys}", *inputs, pattern=pattern)
+
+
+def _in_eight_bits(draw: Draw, variant: table.Features) -> Iterator[Probe]:
+    """These variants take no diagonal, and no attn_mask but one of keys."""
+    if variant.masking is table.Masking.NONE:
+        yield from _structured(draw)
+        return
+    for probe in map(_with_masked_keys, _structured(draw)):
+        yield _with_staggered_blocks(probe) if variant.masking is table.Masking.SPARSE else probe
+    for rows, keys in ((64, 64), (128, 128), (256, 64), (256, 256)):
+        chosen = table.choose_eight_bit(draw.gpu.arch, (draw.dtype, draw.head_dim, False, rows))
+        if chosen is not None and table.VARIANTS[chosen] == variant:
+            yield _unequal_rows(draw, rows, keys)
+
+
+def _structured(draw: Draw) -> Iterator[Probe]:
+    """Calls whose inputs have what quantisation must allow for, and normal noise lacks."""
+    # More tiles than the GPU has SMs, in grouped heads that each have scales of their own.
+    query, key, value = draw.inputs(2, 2 * (draw.gpu.sm_count // 8 + 1), 2, 300, 650)
+    query[1] *= 4
+    key[1] /= 4
+    value[:, 1, :, ::3] *= 2
+    yield Probe("many ragged tiles", query, key, value)
+
+    # The mean of the keys changes only the LSE. That of the values shows a sum that loses bits.
+    # There are so few tiles that they are split along the keys.
+    query, key, value = draw.inputs(1, 1, 1, 270, 4200)
+    key += 4 * draw.normal(draw.head_dim)
+    yield Probe(
+        "few tiles, and a mean in k and v",
+        query,
+        key,
+        value + 1,
+        eight_bit_tolerance=MEAN_TOLERANCE,
+    )
+
+    # A third of the rows climb by 3 bits for each 128 keys, far past P's range, and a third fall.
+    query, key, value = draw.inputs(1, 2, 2, 200, 1100)
+    query[..., 0] = 8 * (torch.arange(200, device=draw.device) % 3 - 1)
+    key[..., 0] = 3 * (torch.arange(1100, device=draw.device) // 128 - 4)
+    yield Probe(
+        "climbing and falling scores", query, key, value, eight_bit_tolerance=SHARP_TOLERANCE
+    )
+
+    query, key, value = draw.inputs(1, 2, 2, 200, 1100)
+    yield Probe("peaked rows", 3 * query, key, value, eight_bit_tolerance=SHARP_TOLERANCE)
+
+
+def _with_masked_keys(probe: Probe) -> Probe:
+    """Each sample loses whole tiles and parts of tiles. What they hold would spoil any scale."""
+    batch, _, kv_len, _ = probe.key.shape
+    kept = probe.key.new_ones(batch, 1, 1, kv_len, dtype=torch.bool)
+    kept[0, ..., 100:390] = kept[-1, ..., -50:] = False
+    key, value = (each.masked_fill(~kept.mT, 1000) for each in (probe.key, probe.value))
+    return replace(probe, key=key, value=value, mask=kept)
 
 
 def _expected(probe: Probe, heads: Tensor) -> tuple[Tensor, Tensor]:
@@ -206,10 +305,12 @@ def _expected(probe: Probe, heads: Tensor) -> tuple[Tensor, Tensor]:
 def call(probe: Probe, with_lse: bool = True) -> tuple[Tensor, Tensor | None]:
     """Launches a probe, which goes round the gate."""
     tensors = probe.query, probe.key, probe.value, probe.mask
+    preferences = probe.tuning, probe.precision == _precision.EIGHT_BIT
     out, lse, _, kernel = launch.launch(
-        *tensors, probe.causal, probe.scale, with_lse, probe.pattern, probe.tuning
+        *tensors, probe.causal, probe.scale, with_lse, probe.pattern, *preferences, pinned=True
     )
-    if table.VARIANTS[kernel].tuning != probe.tuning:
+    ran = table.VARIANTS[kernel]
+    if (ran.tuning, ran.precision) != (probe.tuning, probe.precision):
         raise RuntimeError(f"the call '{probe.name}' went to {table.name(kernel)}")
     return out, lse
 
@@ -235,7 +336,8 @@ def errors(out: Tensor, lse: Tensor, expected: Tensor, expected_lse: Tensor) -> 
 def judge(probe: Probe, parts: list[Tensor]) -> Result:
     """The verdict on a probe, from the `errors` of its parts. NaN fails."""
     row_error, lse_error = torch.stack(parts).amax(dim=0).tolist()
-    passed = row_error <= ROW_TOLERANCE[probe.query.dtype] and lse_error <= LSE_TOLERANCE
+    tolerance = probe.tolerance()
+    passed = row_error <= tolerance.row and lse_error <= tolerance.lse
     return Result(probe.name, row_error, lse_error, passed)
 
 

@@ -1,24 +1,26 @@
-"""A brief race of a kernel against SDPA, on a GPU that may be cold, or busy with other work.
+"""A brief race of a kernel against its rival, on a GPU that may be cold, or busy with other work.
 
-The two take turns call by call, in shuffled order, so that they meet the same clock. Other work can
-only lengthen a call, so the kernel counts as slower only if its best call is slower than SDPA's
-typical one. A change of the clock spoils one heat, and the others outvote it.
+The rival is SDPA, and for an 8-bit kernel also the exact one. The two take turns call by call, in
+shuffled order, so that they meet the same clock. Other work can only lengthen a call, so the kernel
+counts as slower only if its best call is slower than the rival's typical one. A change of the clock
+spoils one heat, and the others outvote it.
 """
 
 import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
 from torch.nn.attention import SDPBackend
 
-from b200_attn import _torch
-from b200_attn._kernels import errors, probes
+from b200_attn import _precision, _torch
+from b200_attn._kernels import errors, probes, table
 
 CLEARLY_SLOWER = 1.05  # times SDPA's time
+NO_GAIN = 1.0  # times the exact kernel's time: an 8-bit one has no other merit than speed
 
 _HEATS = 5
 _CALLS_PER_HEAT = 8  # for each of the two
@@ -29,21 +31,23 @@ Run = Callable[[], object]
 
 @dataclass(frozen=True)
 class Outcome:
-    """Bounds on the kernel's time over SDPA's. On a quiet GPU they lie close together."""
+    """Bounds on the kernel's time over the rival's. On a quiet GPU they lie close together."""
 
     at_least: float
     at_most: float
+    rival: str = "SDPA"
+    limit: float = CLEARLY_SLOWER  # beyond which the race is lost
 
     @property
     def is_lost(self) -> bool:
-        return self.at_least > CLEARLY_SLOWER
+        return self.at_least > self.limit
 
     @property
     def is_open(self) -> bool:
-        return self.at_least <= CLEARLY_SLOWER < self.at_most
+        return self.at_least <= self.limit < self.at_most
 
     def __str__(self) -> str:
-        return f"takes {self.at_least:.2f} to {self.at_most:.2f} times as long as SDPA"
+        return f"takes {self.at_least:.2f} to {self.at_most:.2f} times as long as {self.rival}"
 
 
 def against_sdpa(probe: probes.Probe) -> Outcome | None:
@@ -63,7 +67,15 @@ def against_sdpa(probe: probes.Probe) -> Outcome | None:
     return compare(lambda: probes.call(probe, False), lambda: _torch.stock_sdpa(*tensors))
 
 
-def compare(ours: Run, theirs: Run) -> Outcome:
+def against_exact(probe: probes.Probe, tuning: int = table.DEFAULT) -> Outcome:
+    """For an 8-bit probe, whose time includes the preparation of its operands."""
+    exact = replace(probe, precision=_precision.EXACT, tuning=tuning)
+    probes.call(exact, False)  # the first call loads
+    outcome = compare(lambda: probes.call(probe, False), lambda: probes.call(exact, False), NO_GAIN)
+    return replace(outcome, rival="the exact kernel")
+
+
+def compare(ours: Run, theirs: Run, limit: float = CLEARLY_SLOWER) -> Outcome:
     """Races again, for a while, if the outcome is open: the other work may end."""
     shuffler = random.Random(0)
     deadline = time.monotonic() + _SECONDS_FOR_RERUNS
@@ -72,6 +84,7 @@ def compare(ours: Run, theirs: Run) -> Outcome:
         outcome = Outcome(
             statistics.median(heat.at_least for heat in heats),
             statistics.median(heat.at_most for heat in heats),
+            limit=limit,
         )
         if not outcome.is_open or time.monotonic() > deadline:
             return outcome

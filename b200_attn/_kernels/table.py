@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from b200_attn import _precision
 from b200_attn._kernels.extension import _C
 
 _TORCH_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -29,6 +30,7 @@ class Features(NamedTuple):
     head_dim: int
     masking: Masking
     tuning: int
+    precision: str = _precision.EXACT
 
 
 # What a call chooses its variant by: the dtype, the head size, whether it has an attn_mask, and
@@ -36,9 +38,29 @@ class Features(NamedTuple):
 Needs = tuple[torch.dtype, int, bool, int]
 
 
+class Workload(NamedTuple):
+    """What the plan's rules about speed look at, beside the number of queries."""
+
+    sm_count: int
+    heads: int  # of the queries, in the whole batch
+    kv_len: int
+    group: int = 1  # query heads for each head of K and V, or the fewer of the two
+
+
+class Wish(NamedTuple):
+    """A call's wish for 8 bits: what the plan looks at in its mask, its heads and its scale."""
+
+    mask_is_bool: bool = True
+    mask_varies_by_row: bool = False
+    mask_varies_by_head: bool = False
+    is_grouped: bool = False
+    scale: float = 1.0
+
+
 def _features(built: _C.Features) -> Features:
     masking = Masking.SPARSE if built.sparse else Masking.MASKED if built.masked else Masking.NONE
-    return Features(_TORCH_DTYPES[built.dtype], built.head_dim, masking, built.tuning)
+    precision = _precision.NAMES[built.precision]
+    return Features(_TORCH_DTYPES[built.dtype], built.head_dim, masking, built.tuning, precision)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -54,22 +76,43 @@ HEAD_DIMS = tuple(sorted({variant.head_dim for variant in VARIANTS.values()}))
 TUNING_NAMES = {
     each.features.tuning: each.features.tuning_name for each in KERNELS if each.features is not None
 }
+# The plan picks these variants by a call's sizes.
+(NARROW,) = (tuning for tuning, name in TUNING_NAMES.items() if name == "narrow")
 
 DTYPES_IN_WORDS = " or ".join(map(dtype_name, DTYPES))
 HEAD_DIMS_IN_WORDS = " or ".join(map(str, HEAD_DIMS))
 
 
 def choose(
-    arch: int, needs: Needs, tuning: int = DEFAULT, causal_or_packed: bool = False, q_len: int = 0
+    arch: int,
+    needs: Needs,
+    tuning: int = DEFAULT,
+    causal_or_packed: bool = False,
+    q_len: int = 0,
+    workload: Workload | None = None,
+    wish: Wish | None = None,
 ) -> int:
     """The index of the variant that the plan takes.
 
-    `tuning` is a preference, which a call may not suit. Without the last two, the call suits all.
+    `tuning` is a preference, which a call may not suit. Without the next two, the call suits all.
+    Without `workload`, the call is pinned: no rule about speed picks another variant.
+    Without `wish`, it is exact.
     """
     dtype, head_dim, masked, block_rows = needs
-    return _C.choose_kernel(
-        arch, _TABLE_DTYPES[dtype], head_dim, masked, block_rows, tuning, causal_or_packed, q_len
-    ).index
+    precision = 0 if wish is None else _C.precision_for(1, *wish)
+    call = masked, block_rows, tuning, causal_or_packed, q_len, workload, precision
+    return _C.choose_kernel(arch, _TABLE_DTYPES[dtype], head_dim, *call).index
+
+
+def choose_eight_bit(arch: int, needs: Needs) -> int | None:
+    """The 8-bit variant that a call may get, if there is one."""
+    index = choose(arch, needs, wish=Wish())
+    return index if VARIANTS[index].precision == _precision.EIGHT_BIT else None
+
+
+def choices(arch: int, needs: Needs, tuning: int) -> list[int]:
+    """Every exact variant that a call with this preference may get, the default first."""
+    return list(dict.fromkeys(choose(arch, needs, each) for each in (DEFAULT, NARROW, tuning)))
 
 
 def variants_of(arch: int) -> dict[int, Features]:

@@ -32,17 +32,18 @@ def networks(model: object) -> list[Module]:
     return found
 
 
-def entry_points(model: object) -> list[Module]:
-    """Each network, which covers all that it calls, and also the attention layers inside it.
+def entry_points(network: Module) -> list[Module]:
+    """The network, which covers all that it calls, and also the attention layers inside it.
 
     Those cover a model that is entered in another way, such as `vae.decode`, and one whose own
     `forward` is replaced, as diffusers does after every run when it offloads models.
     """
-    return [
-        module
-        for network in networks(model)
-        for module in (*_outermost_callables(network), *_attention_layers(network))
-    ]
+    return [*_outermost_callables(network), *_attention_layers(network)]
+
+
+def count_modules(network: Module) -> int:
+    """The same before and after torch.compile, whose wrappers are left out."""
+    return sum(_torch.uncompiled(each) is None for each in network.modules())
 
 
 def _outermost_callables(module: Module) -> Iterator[Module]:

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -9,10 +10,12 @@ from typing import Any
 
 from torch.nn import Module
 
+from b200_attn import _precision
 from b200_attn._patch import foreign, hints, layers, replacement
 from b200_attn._patch import libraries as other_libraries
 
 _SITE_ATTRIBUTE = "_b200_attn_site"
+_ANY_MODEL = sys.maxsize  # the breadth of a patch whose pickle does not say
 
 _lock = threading.RLock()
 
@@ -20,13 +23,31 @@ _lock = threading.RLock()
 class _Site:
     """A place that is patched for as long as some `Patch` has a claim on it."""
 
-    def __init__(self) -> None:
+    def __init__(self, scope: _precision.Scope | None = None) -> None:
         self.claims: dict[object, int] = {}  # each one's level
+        self.scope = scope or _precision.Scope()  # and each one's precision
         # Another library may wrap our function, which then cannot be taken out, only switched off.
         self.level = replacement.OFF
 
-    def claim(self, token: object, level: int) -> None:
+    def __getstate__(self) -> dict[str, Any]:
+        """The scope is stored as plain values, from the oldest claim to the newest."""
+        state = dict(vars(self))
+        requests = state.pop("scope").requests.items()
+        state["precisions"] = {token: (each.precision, each.breadth) for token, each in requests}
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        stored = vars(self).pop("precisions", None)
+        if stored is None:  # from a release without `precision`
+            stored = dict.fromkeys(self.claims, (_precision.EXACT, _ANY_MODEL))
+        self.scope = _precision.Scope()
+        for token, (precision, breadth) in stored.items():
+            self.scope.add(token, _precision.request(precision, breadth))
+
+    def claim(self, token: object, level: int, request: _precision.Request) -> None:
         hints.was_patched = True
+        self.scope.add(token, request)
         self.claims[token] = level
         self.level = max(self.level, level)
         self.install(level)
@@ -35,6 +56,7 @@ class _Site:
         for token in tokens:
             self.claims.pop(token, None)
         self.level = max(self.claims.values(), default=replacement.OFF)
+        self.scope.remove(*tokens)
         self.withdraw_if_unwanted()
 
     def install(self, level: int) -> None:
@@ -76,11 +98,12 @@ class _Layer(_Site):
         self.module = module
         self.wrapper: Callable[..., Any] | None = None
         self.previous: Callable[..., Any] | None = None
+        vars(module)[_SITE_ATTRIBUTE] = self
         _patched_layers.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy of a patched model is patched too, and `unpatch()` must find it."""
-        vars(self).update(state)
+        super().__setstate__(state)
         if "level" not in state:  # from a release without `force`
             self.claims = dict.fromkeys(self.claims, replacement.ON)
             self.level = replacement.ON if vars(self).pop("is_on") else replacement.OFF
@@ -89,7 +112,6 @@ class _Layer(_Site):
 
     def install(self, level: int) -> None:
         attributes = vars(self.module)
-        attributes[_SITE_ATTRIBUTE] = self
         if self.wrapper is None or attributes.get("forward") is not self.wrapper:
             self.previous, forward = attributes.get("forward"), self.module.forward
             # Unlike a closure, a partial follows its module through deepcopy and pickle.
@@ -108,24 +130,28 @@ class _Layer(_Site):
                 attributes["forward"] = self.previous
 
 
-_process = _Process()
+_process = _Process(_precision.process)
 _libraries = _Libraries()
 _patched_layers: weakref.WeakSet[_Site] = weakref.WeakSet()
 atexit.register(replacement.warn_if_bypassed)
 
 
 def _forward(site: _Site, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return replacement.call_patched(site.level, forward, args, kwargs)
+    if site.level == replacement.OFF:
+        return forward(*args, **kwargs)
+    return _precision.call_in(
+        site.scope, replacement.call_patched, site.level, forward, args, kwargs
+    )
 
 
 class Patch:
     """One call of `patch`. Leaving its `with` block removes it."""
 
-    def __init__(self, sites: list[_Site], level: int = replacement.ON) -> None:
-        self._sites = sites
+    def __init__(self, requests: dict[_Site, _precision.Request], level: int) -> None:
+        self._sites = list(requests)
         self._token = object()
-        for site in sites:
-            site.claim(self._token, level)
+        for site, request in requests.items():
+            site.claim(self._token, level, request)
 
     def remove(self) -> None:
         """Undoes this call of `patch`. What another call has patched too stays patched."""
@@ -140,7 +166,9 @@ class Patch:
         self.remove()
 
 
-def patch(model: object = None, *, force: bool = False, libraries: bool = False) -> Patch:
+def patch(
+    model: object = None, *, force: bool = False, libraries: bool = False, precision: str = "exact"
+) -> Patch:
     """Sends calls of `torch.nn.functional.scaled_dot_product_attention` to the kernels, at once.
 
     With no argument this holds for the whole process. Given a module, or a diffusers pipeline, it
@@ -154,8 +182,12 @@ def patch(model: object = None, *, force: bool = False, libraries: bool = False)
     bases of Wan and HunyuanVideo with or without those. It imports none of them, and
     cannot go with a model.
 
+    `precision="8bit"` is as for `attention`. An exact patch overrules it if that is newer, or is of
+    a smaller part of the model, which keeps chosen steps or layers exact.
+
     The result is a context manager that undoes this call, and has a `remove` method that does too.
     """
+    precision = _precision.check(precision)
     level = replacement.FORCED if force else replacement.ON
     if libraries:
         if model is not None:
@@ -165,9 +197,25 @@ def patch(model: object = None, *, force: bool = False, libraries: bool = False)
         if model is None:
             if not force and not _process.claims:
                 foreign.warn_unless_passed_on()
-            return Patch([_process, _libraries] if libraries else [_process], level)
-        modules = dict.fromkeys(layers.entry_points(model))
-        return Patch([vars(each).get(_SITE_ATTRIBUTE) or _Layer(each) for each in modules], level)
+            sites: list[_Site] = [_process, _libraries] if libraries else [_process]
+            request = _precision.request(precision, _precision.WHOLE_PROCESS)
+            return Patch(dict.fromkeys(sites, request), level)
+        requests: dict[_Site, _precision.Request] = {}
+        for network in layers.networks(model):
+            request = _precision.request(precision, layers.count_modules(network))
+            requests.update(dict.fromkeys(_sites_to_claim(network), request))
+        return Patch(requests, level)
+
+
+def _sites_to_claim(network: Module) -> list[_Site]:
+    """Its entry points, and the parts with an 8-bit patch, which this one may overrule."""
+    entries = dict.fromkeys(layers.entry_points(network))
+    sites = [vars(each).get(_SITE_ATTRIBUTE) or _Layer(each) for each in entries]
+    return sites + [site for site in _sites_in(network) if site.scope.asks_for_eight_bits()]
+
+
+def _sites_in(network: Module) -> list[_Site]:
+    return [site for each in network.modules() if (site := vars(each).get(_SITE_ATTRIBUTE))]
 
 
 def unpatch(model: object = None) -> None:
@@ -176,7 +224,6 @@ def unpatch(model: object = None) -> None:
         if model is None:
             sites = [*_patched_layers, _libraries, _process]
         else:
-            modules = (each for network in layers.networks(model) for each in network.modules())
-            sites = [site for each in modules if (site := vars(each).get(_SITE_ATTRIBUTE))]
+            sites = [site for network in layers.networks(model) for site in _sites_in(network)]
         for site in sites:
             site.release(*site.claims)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from b200_attn import _arguments, _pattern, _stats, _torch
+from b200_attn import _arguments, _pattern, _precision, _stats, _torch
 from b200_attn._kernels import table
 from b200_attn._pattern import Pattern
-from b200_attn._tracing import known
+from b200_attn._tracing import always, known
 
 _NOT_DENSE = "a tensor is nested or sparse"
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -29,6 +29,7 @@ class Call:
     head_dim: int  # never a symbol
 
     # What few calls have. As defaults of the class they cost the others nothing.
+    precision = _precision.EXACT  # a wish, which the plan may not grant
     pattern: Pattern | None = None
     lower_right_bias: Tensor | None = None  # the attn_mask that became `pattern`, for SDPA
 
@@ -215,6 +216,35 @@ class Call:
     def needs(self) -> table.Needs:
         block_rows = 0 if self.pattern is None else _pattern.rows_of_blocks(self.pattern)
         return self.dtype, self.head_dim, self.mask is not None, block_rows
+
+    def kv_heads(self) -> tuple[int, int]:
+        """Those of key and of value, in a call that is normalised."""
+        key, value = self.key_shape, self.value_shape
+        return key[-3] if len(key) > 2 else 1, value[-3] if len(value) > 2 else 1
+
+    def wish(self) -> tuple[bool, bool, bool, bool, float] | None:
+        """The fields of a `table.Wish`, if a normalised call has one.
+
+        They are plain values, which can leave a graph.
+        """
+        if self.precision == _precision.EXACT:
+            return None
+        heads, mask = self.leading[-1] if self.leading else 1, self.mask
+        key_heads, value_heads = self.kv_heads()
+        scale = 1.0 if self.scale is None else self.scale
+        if self.is_traced:  # it may be a symbol, so only its sign leaves the graph
+            scale = 1.0 if known(scale > 0) else 0.0
+        return (
+            mask is None or mask.dtype == torch.bool,
+            mask is not None and _varies(mask, -2),
+            mask is not None and _varies(mask, -3),
+            not (known(key_heads == heads) and known(value_heads == heads)),
+            float(scale),
+        )
+
+
+def _varies(mask: Tensor, dim: int) -> bool:
+    return mask.dim() >= -dim and not (always(mask.size(dim) == 1) or always(mask.stride(dim) == 0))
 
 
 def _has_length(tensor: object, length: int) -> bool:

@@ -1,7 +1,7 @@
 """Why the drop-in leaves to SDPA a call that the kernels could serve."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
@@ -23,9 +23,7 @@ def reason(call: Call) -> str | None:
         return "torch.export is recording"  # its program must load where this package is missing
     # A graph that may meet other sizes gets the kernels: speed is not worth a guard.
     holds = always if call.is_traced else bool
-    if not _strict.active and is_slower_than_sdpa(
-        call.query_shape, call.key_shape, call.mask is not None, holds
-    ):
+    if not _strict.active and is_slower_than_sdpa(call, holds):
         return "SDPA is faster at this shape"
     return None
 
@@ -35,17 +33,22 @@ def late_reason(call: Call) -> str | None:
     if _strict.active:
         return None
     holds = always if call.is_traced else bool
-    return outside_graph(_reason_from_self_check, call.device, call.needs(), holds(call.is_causal))
+    kind = call.needs(), holds(call.is_causal), call.wish()
+    return outside_graph(_reason_from_self_check, call.device, *kind)
 
 
 def _reason_from_self_check(
-    device: torch.device, needs: table.Needs, is_causal: bool
+    device: torch.device,
+    needs: table.Needs,
+    is_causal: bool,
+    wish_fields: tuple[object, ...] | None,
 ) -> str | None:
     """It looks at no length, so that a graph needs no guard, and agrees with eager code."""
     tuning = self_check.clearance(device, needs)
     if isinstance(tuning, str):
         return tuning  # left to the gate, a second try might serve the call whoever won the race
-    if (variant := self_check.slower_variant(device, needs, tuning, is_causal)) is None:
+    wish = self_check.allowed_wish(device, needs, wish_fields)
+    if (variant := self_check.slower_variant(device, needs, tuning, is_causal, wish)) is None:
         return None
     _warnings.warn_once(
         "b200_attn: on this GPU a kernel was slower than PyTorch's SDPA, so its calls are left to "
@@ -54,16 +57,46 @@ def _reason_from_self_check(
     return f"SDPA was faster than {table.name(variant)} on this GPU"
 
 
-def is_slower_than_sdpa(
-    query: Sequence[int], key: Sequence[int], masked: bool, holds: Callable[[bool], bool] = bool
+def is_slower_than_sdpa(call: Call, holds: Callable[[bool], bool] = bool) -> bool:
+    """Set from `python -m benchmarks.sweep` on an H200, which gave the speeds quoted.
+
+    Each is the worst of its kind. The values are not known here, and may be peaked or wide.
+    """
+    q_len, kv_len = call.query_shape[-2], call.key_shape[-2]
+    heads, is_small_head = math.prod(call.query_shape[:-2]), call.head_dim == 64
+    if holds(q_len <= 512) and holds(heads >= 128):
+        # The kernels compute at least 128 rows, and here no idle SM makes up for that: 0.82x.
+        if holds(q_len <= 64) and (is_small_head or holds(kv_len > 384)):
+            return True
+        # With one tile for each head both are bound by memory, and there is nothing to win: 0.98x.
+        if all(holds(length > 64) and holds(length <= 128) for length in (q_len, kv_len)):
+            return True
+        # Many short sequences are mostly set-up, unless they just fill a tile of 192 rows: 0.84x.
+        if is_small_head and call.mask is None and (holds(q_len <= 128) or holds(q_len > 192)):
+            return holds(kv_len <= 384) or (holds(call.is_causal) and holds(q_len <= 384))
+    return call.mask is not None and _mask_costs_too_much(call, call.mask, heads, holds)
+
+
+def _mask_costs_too_much(
+    call: Call, mask: torch.Tensor, heads: int, holds: Callable[[bool], bool]
 ) -> bool:
-    """Set from `python -m benchmarks.small_calls` on an H200, which gave the speeds quoted."""
-    q_len, kv_len = query[-2], key[-2]
-    # The kernels compute at least 128 rows, however few there are: 0.84x to 0.98x with no mask.
-    if holds(q_len <= 64):
+    q_len, kv_len, is_small_head = call.query_shape[-2], call.key_shape[-2], call.head_dim == 64
+    # A lone tile of keys has nothing to hide the reading of its mask behind: 0.78x.
+    if holds(kv_len <= 128):
         return True
-    # Many short sequences fill the GPU with work that is mostly set-up: 0.86x to 0.98x.
-    if holds(q_len <= 256) and holds(kv_len <= 256) and holds(math.prod(query[:-2]) >= 256):
+    # Small heads and few rows leave a mask that varies by row as the main work: 0.53x.
+    varies_by_row = mask.dim() >= 2 and holds(mask.size(-2) > 1)
+    if is_small_head and varies_by_row and holds(q_len <= 512):
         return True
-    # A lone tile of keys must read its mask, and small heads leave little to hide that: 0.87x.
-    return masked and holds(kv_len <= 128) and query[-1] == 64
+    # SDPA pays for converting a bool mask, but uses any other as it is.
+    if mask.dtype == torch.bool:
+        return False
+    # Rows that are not aligned cannot be staged, and a small head cannot hide their reading: 0.96x.
+    if is_small_head and varies_by_row and holds(kv_len % 8 != 0):
+        return True
+    # These rows leave much of a second tile empty, and a short walk cannot make up for it: 0.94x.
+    if varies_by_row and holds(q_len > 128) and holds(q_len <= 192) and holds(kv_len <= 512):
+        return True
+    # The passes over the mask take several microseconds, which a short call cannot win back: 0.66x.
+    tiles = heads * ((q_len + 127) // 128) * ((kv_len + 127) // 128)
+    return holds(tiles <= 1280) or (is_small_head and holds(kv_len <= 256))

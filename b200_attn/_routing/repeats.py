@@ -37,7 +37,9 @@ def is_familiar(query: Any) -> bool:
     )
 
 
-def look_up(arguments: Arguments, as_drop_in: bool) -> tuple[Facts | None, _stats.Signature | None]:
+def look_up(
+    arguments: Arguments, as_drop_in: bool, precision: str
+) -> tuple[Facts | None, _stats.Signature | None]:
     """For a call with a familiar query: its facts if it is ordinary, and its signature if known."""
     query, key, value, mask, dropout_p, is_causal, scale, enable_gqa = arguments
     if (
@@ -68,7 +70,7 @@ def look_up(arguments: Arguments, as_drop_in: bool) -> tuple[Facts | None, _stat
                 key.storage_offset() % _ALIGNED,
                 value.storage_offset() % _ALIGNED,
             ),
-            as_drop_in and (_torch.sdpa_settings(), _strict.active),
+            as_drop_in and (_torch.sdpa_settings(), _strict.active, precision),
         )
         return facts, _signatures.get(facts)
     except (RuntimeError, TypeError):  # a nested or sparse tensor, or an option with no hash
@@ -86,7 +88,7 @@ def remember(call: Call, facts: Facts | None) -> None:
     if facts is None or not set(map(type, options)) <= _CONSTANT_TYPES:
         return
     # Another thread may have changed a setting while the call was being decided.
-    if facts[-1] in (False, (_torch.sdpa_settings(), _strict.active)):
+    if facts[-1] in (False, (_torch.sdpa_settings(), _strict.active, call.precision)):
         _signatures[facts] = call.signature()
 
 

@@ -6,24 +6,29 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from b200_attn import _stats, _strict, _torch
+from b200_attn import _precision, _stats, _strict, _torch
 from b200_attn._backends import blockwise, fallback, kernel, sdpa
 from b200_attn._kernels import self_check
+from b200_attn._pattern import Pattern
 from b200_attn._routing import layout, policy, repeats, rules, views
 from b200_attn._routing.call import Call
 from b200_attn._tracing import outside_graph
 
 Results = tuple[Tensor, Tensor | None]  # the output, and the log-sum-exp if it was asked for
 
+_NO_PATTERN = tuple(Pattern())
 
-def attend_plainly(arguments: repeats.Arguments, with_lse: bool) -> Results:
+
+def attend_plainly(arguments: repeats.Arguments, with_lse: bool, precision: str) -> Results:
     """`attend`, for a call that has only SDPA's arguments."""
     facts = None
     if repeats.is_familiar(arguments[0]):
-        facts, signature = repeats.look_up(arguments, as_drop_in=False)
-        if signature and (results := _serve_again(arguments, signature, with_lse)):
+        facts, signature = repeats.look_up(arguments, False, precision)
+        if signature and (results := _serve_again(arguments, signature, with_lse, precision)):
             return results
-    return attend(Call(*arguments), with_lse, facts)
+    call = Call(*arguments)
+    call.precision = precision
+    return attend(call, with_lse, facts)
 
 
 def attend(call: Call, with_lse: bool, facts: repeats.Facts | None = None) -> Results:
@@ -42,9 +47,9 @@ def drop_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """A call of SDPA, with no function mode left to see it: served where that helps."""
     facts = None
     if repeats.is_familiar(args[0] if args else kwargs.get("query")):
-        arguments = _in_order(*args, **kwargs)
-        facts, signature = repeats.look_up(arguments, as_drop_in=True)
-        if signature and (results := _serve_again(arguments, signature, False)):
+        arguments, precision = _in_order(*args, **kwargs), _precision.in_force()
+        facts, signature = repeats.look_up(arguments, True, precision)
+        if signature and (results := _serve_again(arguments, signature, False, precision)):
             return results[0]
 
     call = Call(*args, **kwargs)
@@ -78,7 +83,7 @@ def foresee(call: Call, as_drop_in: bool) -> str | None:
     reason = _direct_reason(call)
     if as_drop_in:
         reason = _drop_in_reason(call)
-    return reason or outside_graph(self_check.objection, call.device, call.needs())
+    return reason or outside_graph(self_check.objection, call.device, call.needs(), call.precision)
 
 
 def record_declined(call: Call, reason: str) -> None:
@@ -100,6 +105,8 @@ def _drop_in_reason(call: Call) -> str | None:
     """The cheap reasons come first, since SDPA checks the arguments of a declined call itself."""
     if (reason := rules.quick_reason(call) or policy.reason(call)) is not None:
         return reason
+    if call.precision == _precision.EXACT:  # `explain` may have asked for another
+        call.precision = _precision.in_force()
     call.normalise()
     return rules.late_reason(call) or policy.late_reason(call)
 
@@ -121,7 +128,9 @@ def _serve(call: Call, with_lse: bool) -> Results:
     arguments = query, key, value, mask, call.is_causal, call.scale, with_lse
     # Tracers and dispatch modes need the op, which has a fake and a count of FLOPs.
     if not (call.is_traced or _torch.count_dispatch_modes()):
-        out, lse = kernel.run(*arguments, pattern, call.signature(), copies)
+        out, lse = kernel.run(*arguments, pattern, call.signature(), call.precision, copies)
+    elif call.precision == _precision.EIGHT_BIT:
+        out, lse = torch.ops.b200_attn._eight_bit.default(*arguments, *(pattern or _NO_PATTERN))
     elif pattern is None:
         out, lse = torch.ops.b200_attn.attention.default(*arguments)
     else:
@@ -145,12 +154,14 @@ def _serve_as_sdpa(call: Call, facts: repeats.Facts | None) -> Tensor:
 
 
 def _serve_again(
-    arguments: repeats.Arguments, signature: _stats.Signature, with_lse: bool
+    arguments: repeats.Arguments, signature: _stats.Signature, with_lse: bool, precision: str
 ) -> Results | None:
     """None if the gate is shut."""
     query, key, value, mask, _, is_causal, scale, _ = arguments
     try:
-        return kernel.run(query, key, value, mask, is_causal, scale, with_lse, None, signature)
+        return kernel.run(
+            query, key, value, mask, is_causal, scale, with_lse, None, signature, precision
+        )
     except kernel.Withheld:
         return None
 

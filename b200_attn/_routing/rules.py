@@ -76,5 +76,5 @@ def late_reason(call: Call) -> str | None:
             if mask is not None and not views.is_viewable(mask, leading[:-1]):
                 return f"the batch dimensions of {name} cannot be merged without a copy"
     if call.is_traced:  # the gate checks too, but the graph's first run may be a capture
-        return outside_graph(self_check.objection, call.device, call.needs())
+        return outside_graph(self_check.objection, call.device, call.needs(), call.precision)
     return None

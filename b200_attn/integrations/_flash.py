@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import b200_attn
+from b200_attn import _precision
 
 # These tune flash-attn's launches or its backward pass, and do not change a forward result.
 HINTS = (
@@ -68,7 +69,8 @@ def marked_for_flash_2(lse: Tensor) -> Tensor:
 class FlashCall:
     """`options` holds the arguments by name. Those that were left out have their usual defaults."""
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    def __init__(self, options: Mapping[str, Any], precision: str | None = None) -> None:
+        self.precision = _precision.or_in_force(precision)
         self.options = options
         self.cu_seq_q: Any = options.get("cu_seqlens_q", options.get("cu_seqlens"))
         self.cu_seq_k: Any = options.get("cu_seqlens_k", options.get("cu_seqlens"))
@@ -166,6 +168,7 @@ class FlashCall:
         is_grouped = query.size(1) != key.size(1) or query.size(1) != value.size(1)
         arguments = query, key, value, None, self.dropout_p, self.is_causal
         options: dict[str, Any] = {"scale": self.scale, "enable_gqa": bool(is_grouped)}
+        options["precision"] = self.precision
         if not with_lse:
             return b200_attn.attention(*arguments, **options).transpose(1, 2), None
         out, lse = b200_attn.attention_with_lse(*arguments, **options)

@@ -7,6 +7,7 @@ the same, so all are sent to the functions of the flash modes, and those are ser
 from typing import Any
 
 import b200_attn
+from b200_attn import _precision
 from b200_attn.integrations import _adapters, _flash, _real_flash
 
 KNOWN = ("qkv", "key_padding_mask", "causal", "dropout_p", "softmax_scale", "deterministic")
@@ -41,7 +42,7 @@ def without_padding(original: Any) -> _adapters.Serve:
             is_served = b200_attn.explain(*arguments, scale=scale).reason is None
             if not is_served and kept is not None and _has_flash_attn():
                 return _adapters.Declined(None)
-            out = b200_attn.attention(*arguments, scale=scale)
+            out = b200_attn.attention(*arguments, scale=scale, precision=_precision.in_force())
         out = out.transpose(1, 2)
         if kept is not None:
             out = out.masked_fill(~kept.bool()[:, :, None, None], 0)

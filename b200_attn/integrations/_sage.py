@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import b200_attn
+from b200_attn import _precision
 from b200_attn.integrations import _flash
 
-# These choose how to quantise, so an exact result has no use for them.
+# These choose among SageAttention's ways to quantise. Only `precision` chooses ours.
 HINTS = ("smooth_k", "smooth_v", "qk_quant_gran", "pv_accum_dtype", "quantization_backend")
 # Hosts pass SDPA's arguments too, which `sageattn` takes and drops.
 KEYWORDS = (*HINTS, "attn_mask", "dropout_p", "scale", "enable_gqa")
@@ -21,7 +22,8 @@ _DIMENSIONS = {
 class SageCall:
     """`options` holds the arguments by name. Those that were left out have their usual defaults."""
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    def __init__(self, options: Mapping[str, Any], precision: str | None = None) -> None:
+        self.precision = _precision.or_in_force(precision)
         self.layout = options.get("tensor_layout", "HND")
         if self.layout not in _DIMENSIONS:
             raise b200_attn.InvalidArgument(
@@ -57,9 +59,9 @@ class SageCall:
     def compute(self, with_lse: bool) -> Any:
         """The output, or a pair of it and the log-sum-exp."""
         if with_lse:
-            out, lse = self._call(b200_attn.attention_with_lse)
+            out, lse = self._call(b200_attn.attention_with_lse, precision=self.precision)
         else:
-            out = self._call(b200_attn.attention)
+            out = self._call(b200_attn.attention, precision=self.precision)
         # SageAttention's output is contiguous, so a host may call `view` on it.
         out = (out.transpose(1, 2) if self.layout == "NHD" else out).contiguous()
         return (out, lse) if with_lse else out

@@ -3,6 +3,7 @@
 echo "from b200_attn.integrations.comfyui import *" > custom_nodes/b200_attn_node.py
 """
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +11,11 @@ from typing import Any
 from torch import Tensor
 
 import b200_attn
+from b200_attn import _precision
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS", "B200Attention"]
 
-# Options that do not change the result of exact attention.
+# Options that change nothing here. Only the node's own `precision` asks for 8 bits.
 _HINTS = (
     "_inside_attn_wrapper",
     "low_precision_attention",
@@ -25,18 +27,24 @@ class B200Attention:
     """The node. Its attributes are those that ComfyUI looks for."""
 
     CATEGORY = "advanced/model"
-    DESCRIPTION = "Runs this model's attention on b200_attn's exact Hopper and Blackwell kernels."
+    DESCRIPTION = "Runs this model's attention on b200_attn's Hopper and Blackwell kernels."
     FUNCTION = "apply"
     RETURN_TYPES = ("MODEL",)
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"model": ("MODEL",)}}
+        tooltip = "8bit is faster on long videos, and about as accurate as SageAttention."
+        precision = list(_precision.NAMES), {"default": _precision.EXACT, "tooltip": tooltip}
+        # Optional, so that a workflow that was saved without it still runs.
+        return {"required": {"model": ("MODEL",)}, "optional": {"precision": precision}}
 
-    def apply(self, model: Any) -> tuple[Any]:
+    def apply(self, model: Any, precision: str | None = None) -> tuple[Any]:
+        choice = _precision.Choice(precision)
         model = model.clone()  # other nodes may use the same input
         options = model.model_options.setdefault("transformer_options", {})
-        options["optimized_attention_override"] = _override
+        options["optimized_attention_override"] = functools.partial(
+            _precision.Choice.call, choice, _override
+        )
         return (model,)
 
 
@@ -68,7 +76,7 @@ def _attend_if_served(
     for name, value in others.items():
         if name not in _HINTS and value is not None:
             message = f"b200_attn leaves to ComfyUI the attention calls with the option {name}"
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=1)
             return None
 
     if not skip_reshape:

@@ -1,5 +1,6 @@
 """An attention backend for diffusers: `model.set_attention_backend(register())`."""
 
+import functools
 import inspect
 import pkgutil
 from typing import Any
@@ -8,6 +9,7 @@ import diffusers
 from torch import Tensor
 
 import b200_attn
+from b200_attn import _precision
 from b200_attn.integrations import _sharded_masks
 
 __all__ = ["register"]
@@ -32,21 +34,33 @@ _PRIVATE_NAMES = {
 _LOWEST_RING_LSE = -16_000.0
 
 
-def register() -> str:
-    """Makes the backend known to diffusers, and returns its name. It selects nothing."""
+def register(*, precision: str | None = None) -> str:
+    """Makes the backend known to diffusers, and returns its name. It selects nothing.
+
+    Each `precision` has a backend of its own. By default it is that of the patch that covers a
+    call, and exact if there is none.
+    """
+    choice = _precision.Choice(precision)
+    name = _NAME if precision is None else f"{_NAME}_{choice.precision}"
+
+    @functools.wraps(_backend)  # diffusers passes only the arguments that the signature names
+    def with_choice(*args: Any, **kwargs: Any) -> Any:
+        return choice.call(_backend, *args, **kwargs)
+
     _check_private_names()
     dispatch = diffusers.models.attention_dispatch
     names: Any = dispatch.AttentionBackendName
-    if _NAME not in names._value2member_map_:
+    if name not in names._value2member_map_:
         # An Enum cannot be extended, so the member is entered in its tables by hand.
-        member: Any = str.__new__(names, _NAME)
-        member._name_, member._value_ = _NAME.upper(), _NAME
+        member: Any = str.__new__(names, name)
+        member._name_, member._value_ = name.upper(), name
         type.__setattr__(names, member._name_, member)
-        names._member_map_[member._name_] = names._value2member_map_[_NAME] = member
+        names._member_map_[member._name_] = names._value2member_map_[name] = member
         names._member_names_.append(member._name_)
     registry = dispatch._AttentionBackendRegistry
-    registry.register(backend=names(_NAME), supports_context_parallel=True)(_backend)
-    return _NAME
+    backend = _backend if precision is None else with_choice
+    registry.register(backend=names(name), supports_context_parallel=True)(backend)
+    return name
 
 
 def _check_private_names() -> None:
@@ -122,7 +136,9 @@ def _attend(
     if not return_lse:
         return b200_attn.sdpa(*arguments, scale=scale, enable_gqa=enable_gqa).transpose(1, 2)
     # SDPA has no log-sum-exp to offer, so no call is left to it for speed.
-    out, lse = b200_attn.attention_with_lse(*arguments, scale=scale, enable_gqa=enable_gqa)
+    out, lse = b200_attn.attention_with_lse(
+        *arguments, scale=scale, enable_gqa=enable_gqa, precision=_precision.in_force()
+    )
     return out.transpose(1, 2), lse.transpose(1, 2)
 
 

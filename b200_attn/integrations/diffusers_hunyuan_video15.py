@@ -13,6 +13,7 @@ from diffusers.models.transformers.transformer_hunyuan_video15 import (
 from torch import Tensor
 
 import b200_attn
+from b200_attn import _precision
 from b200_attn.integrations.diffusers import register
 
 __all__ = ["Processor", "install"]
@@ -24,6 +25,11 @@ class Processor(HunyuanVideo15AttnProcessor2_0):
     """
 
     _attention_backend = AttentionBackendName(register())
+    _choice = _precision.Choice(None)  # for one that was pickled by a release without `precision`
+
+    def __init__(self, *, precision: str | None = None) -> None:
+        super().__init__()
+        self._choice = _precision.Choice(precision)
 
     def __call__(
         self,
@@ -62,7 +68,8 @@ class Processor(HunyuanVideo15AttnProcessor2_0):
 
         is_text = attention_mask.bool()
         keys_kept = F.pad(is_text, (video.size(1), 0), value=True)
-        out = dispatch_attention_fn(
+        out = self._choice.call(
+            dispatch_attention_fn,
             query,
             key,
             value,
@@ -81,8 +88,12 @@ def _joined(video: Tensor, text: Tensor) -> Tensor:
     return torch.cat([video, text], dim=1)
 
 
-def install(transformer: Any) -> None:
-    """Gives every block a `Processor`, and patches the text refiner, which calls SDPA itself."""
+def install(transformer: Any, *, precision: str | None = None) -> None:
+    """Gives every block a `Processor`, and patches the text refiner, which calls SDPA itself.
+
+    `precision` is the blocks'. By default it is that of the patch that covers a call, and exact if
+    there is none. The refiner is exact.
+    """
     if not isinstance(transformer, HunyuanVideo15Transformer3DModel):
         raise TypeError(
             "transformer must be a HunyuanVideo15Transformer3DModel, "
@@ -96,7 +107,7 @@ def install(transformer: Any) -> None:
                 "lost. Use b200_attn.patch(transformer) with it."
             )
     for layer in layers:
-        processor = Processor()
+        processor = Processor(precision=precision)
         processor._parallel_config = layer.processor._parallel_config
         layer.set_processor(processor)
     b200_attn.patch(transformer.context_embedder)

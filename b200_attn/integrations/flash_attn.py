@@ -7,6 +7,9 @@ and the causal diagonal lies at the bottom right.
 With `return_attn_probs` the result is `(out, lse, an empty tensor)`, and with `return_lse` it is
 `(out, lse)`. A call that no kernel serves goes to the real library if that is installed. Otherwise
 it goes to PyTorch, or raises `UnsupportedAttention` for an option that PyTorch lacks.
+
+`precision` is as for `b200_attn.attention`. By default it is that of the patch that covers the
+call, and exact if there is none. Packed sequences are always exact.
 """
 
 from typing import Any
@@ -45,12 +48,14 @@ def flash_attn_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    *,
+    precision: str | None = None,
     **later_keywords: Any,
 ) -> Any:
     """`q` is [B, Lq, H, D]. `k` and `v` are [B, Lk, heads, D], and their heads may be grouped."""
     inputs = {"q": q, "k": k, "v": v}
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return _attend(inputs, options, return_attn_probs, later_keywords)
+    return _attend(inputs, options, return_attn_probs, precision, later_keywords)
 
 
 def flash_attn_kvpacked_func(
@@ -64,12 +69,14 @@ def flash_attn_kvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    *,
+    precision: str | None = None,
     **later_keywords: Any,
 ) -> Any:
     """`kv` is [B, Lk, 2, heads, D]."""
     inputs = {"q": q, "kv": kv}
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return _attend(inputs, options, return_attn_probs, later_keywords)
+    return _attend(inputs, options, return_attn_probs, precision, later_keywords)
 
 
 def flash_attn_qkvpacked_func(
@@ -82,12 +89,14 @@ def flash_attn_qkvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    *,
+    precision: str | None = None,
     **later_keywords: Any,
 ) -> Any:
     """`qkv` is [B, L, 3, H, D], or with `num_heads_q` [B, L, H + 2 * heads, D]."""
     inputs = {"qkv": qkv}
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return _attend(inputs, options, return_attn_probs, later_keywords)
+    return _attend(inputs, options, return_attn_probs, precision, later_keywords)
 
 
 def flash_attn_varlen_func(
@@ -107,6 +116,8 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
+    *,
+    precision: str | None = None,
     **later_keywords: Any,
 ) -> Any:
     """Packed sequences. With no offsets the tensors are batches, as in FlashAttention 4."""
@@ -114,7 +125,7 @@ def flash_attn_varlen_func(
     inputs.update(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     inputs.update(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, block_table=block_table)
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return _attend(inputs, options, return_attn_probs, later_keywords)
+    return _attend(inputs, options, return_attn_probs, precision, later_keywords)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -132,6 +143,8 @@ def flash_attn_varlen_kvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    *,
+    precision: str | None = None,
     **later_keywords: Any,
 ) -> Any:
     """`kv` is [total_k, 2, heads, D]."""
@@ -139,7 +152,7 @@ def flash_attn_varlen_kvpacked_func(
     inputs.update(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     inputs.update(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k)
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return _attend(inputs, options, return_attn_probs, later_keywords)
+    return _attend(inputs, options, return_attn_probs, precision, later_keywords)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -154,6 +167,8 @@ def flash_attn_varlen_qkvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    *,
+    precision: str | None = None,
     **later_keywords: Any,
 ) -> Any:
     """`qkv` is [total, 3, H, D]."""
@@ -161,20 +176,21 @@ def flash_attn_varlen_qkvpacked_func(
     inputs.update(cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens)
     inputs.update(max_seqlen_q=max_seqlen, max_seqlen_k=max_seqlen)
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return _attend(inputs, options, return_attn_probs, later_keywords)
+    return _attend(inputs, options, return_attn_probs, precision, later_keywords)
 
 
 def _attend(
     inputs: dict[str, Any],
     options: tuple[Any, ...],
     with_probabilities: bool,
+    precision: str | None,
     later_keywords: dict[str, Any],
 ) -> Any:
     for name in later_keywords:
         if name not in _LATER_KEYWORDS:
             raise TypeError(f"no release of flash-attn that b200_attn knows takes {name!r}")
     call = _flash.FlashCall(
-        {**inputs, **dict(zip(_OPTIONS, options, strict=True)), **later_keywords}
+        {**inputs, **dict(zip(_OPTIONS, options, strict=True)), **later_keywords}, precision
     )
     with_lse = bool(with_probabilities or later_keywords.get("return_lse"))
 

@@ -1,4 +1,4 @@
-"""SageAttention's function, computed exactly by the kernels: nothing is quantised."""
+"""SageAttention's function, computed by the kernels: exactly, unless 8 bits are asked for."""
 
 from typing import Any
 
@@ -17,17 +17,22 @@ def sageattn(
     is_causal: bool = False,
     sm_scale: float | None = None,
     return_lse: bool = False,
+    *,
+    precision: str | None = None,
     **keywords: Any,
 ) -> Any:
     """Tensors are [B, H, L, D] for "HND" and [B, L, H, D] for "NHD". Heads may be grouped.
 
     With `return_lse` the result is `(out, lse)`, and `lse` is [B, H, Lq] in either layout. SDPA's
     `attn_mask`, `dropout_p` and `scale` are obeyed, although SageAttention drops them. A call that
-    no kernel serves goes to PyTorch, so that its result is exact too.
+    no kernel serves goes to PyTorch, so that its result is exact.
+
+    `precision` is as for `b200_attn.attention`. By default it is that of the patch that covers the
+    call, and exact if there is none.
     """
     for name in keywords:
         if name not in _sage.KEYWORDS:
             raise TypeError(f"no release of SageAttention that b200_attn knows takes {name!r}")
     options = {"tensor_layout": tensor_layout, "is_causal": is_causal, "sm_scale": sm_scale}
-    call = _sage.SageCall({"q": q, "k": k, "v": v, **options, **keywords})
+    call = _sage.SageCall({"q": q, "k": k, "v": v, **options, **keywords}, precision)
     return call.compute(return_lse)

@@ -6,6 +6,7 @@ import transformers
 from torch.overrides import TorchFunctionMode
 
 import b200_attn
+from b200_attn import _precision
 
 __all__ = ["register"]
 
@@ -22,8 +23,13 @@ class _ToKernels(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def register() -> str:
-    """Makes the implementation known to transformers, and returns its name. It selects nothing."""
+def register(*, precision: str | None = None) -> str:
+    """Makes the implementation known to transformers, and returns its name. It selects nothing.
+
+    Each `precision` has an implementation of its own. By default it is that of the patch that
+    covers a call, and exact if there is none.
+    """
+    choice = _precision.Choice(precision)
     for name in ("AttentionInterface", "AttentionMaskInterface"):
         if not hasattr(transformers, name):
             raise ImportError(
@@ -36,10 +42,11 @@ def register() -> str:
 
     def attention(*args: Any, **kwargs: Any) -> Any:
         with _ToKernels():
-            return adapter(*args, **kwargs)
+            return choice.call(adapter, *args, **kwargs)
 
-    transformers.AttentionInterface.register(_NAME, attention)
+    own_name = _NAME if precision is None else f"{_NAME}_{choice.precision}"
+    transformers.AttentionInterface.register(own_name, attention)
     # Without a mask builder under the same name, every mask would silently be None.
     masks = transformers.AttentionMaskInterface
-    masks.register(_NAME, masks()["sdpa"])
-    return _NAME
+    masks.register(own_name, masks()["sdpa"])
+    return own_name

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import b200_attn
+from b200_attn import _precision
 
 __all__ = ["register"]
 
@@ -16,9 +17,17 @@ _BACKENDS = ("CUDNN", "FLASH", "FLASH_3", "FLASH_4", "SDPA", "SDPA_EFFICIENT", "
 
 _Results = tuple[Tensor, Tensor | None]  # the output, and the log-sum-exp that the ring merges by
 
+# By backend, the function that xDiT had before `register`.
+_stock: dict[Any, Callable[..., _Results]] = {}
 
-def register() -> None:
-    """Puts the kernels ahead of xDiT's exact backends, which keep the calls that none serves."""
+
+def register(*, precision: str | None = None) -> None:
+    """Puts the kernels ahead of xDiT's exact backends, which keep the calls that none serves.
+
+    By default `precision` is that of the patch that covers a call, and exact if there is none.
+    Another call of this function replaces it.
+    """
+    choice = _precision.Choice(precision)
     try:
         from xfuser.core.distributed.attention_backend import (
             ATTENTION_FUNCTION_REGISTRY,
@@ -27,11 +36,13 @@ def register() -> None:
     except ImportError as error:
         raise ImportError(f"b200_attn's xDiT backend needs xfuser 0.7: {error}") from error
     for backend, function in list(ATTENTION_FUNCTION_REGISTRY.items()):
-        if backend.name in _BACKENDS and function.__module__ != __name__:
-            register_attention_function(backend)(_ahead_of(function))
+        if backend.name in _BACKENDS:
+            if function.__module__ != __name__:
+                _stock[backend] = function
+            register_attention_function(backend)(_ahead_of(_stock[backend], choice))
 
 
-def _ahead_of(stock: Callable[..., _Results]) -> Callable[..., _Results]:
+def _ahead_of(stock: Callable[..., _Results], choice: _precision.Choice) -> Callable[..., _Results]:
     def attention(
         query: Tensor,
         key: Tensor,
@@ -45,14 +56,20 @@ def _ahead_of(stock: Callable[..., _Results]) -> Callable[..., _Results]:
         arguments = query, key, value, mask, dropout_p, is_causal
         # Where the keys are not the queries, the backends disagree on where the diagonal lies.
         is_ambiguous = is_causal and (mask is not None or query.size(2) != key.size(2))
-        is_grouped = key.size(1) != query.size(1)
-        if not is_ambiguous and b200_attn.explain(
-            *arguments, enable_gqa=is_grouped, patched=True, record=True
-        ):
-            return b200_attn.attention_with_lse(*arguments, enable_gqa=is_grouped)
+        if not is_ambiguous and (results := choice.call(_attend_if_served, *arguments)):
+            return results
         return stock(query, key, value, dropout_p, is_causal, attention_kwargs=attention_kwargs)
 
     return attention
+
+
+def _attend_if_served(*arguments: Any) -> _Results | None:
+    query, key = arguments[:2]
+    is_grouped = key.size(1) != query.size(1)
+    if not b200_attn.explain(*arguments, enable_gqa=is_grouped, patched=True, record=True):
+        return None
+    precision = _precision.in_force()
+    return b200_attn.attention_with_lse(*arguments, enable_gqa=is_grouped, precision=precision)
 
 
 def _mask(key: Tensor, options: dict[str, Any]) -> Tensor | None:

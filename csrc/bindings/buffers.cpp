@@ -131,6 +131,8 @@ host::Call checked_call(const Inputs& inputs, const Options& options) {
                   describe_input("value", inputs.value, {4, 4}, query)};
   call.scale = options.scale;
   call.tuning = static_cast<Tuning>(options.tuning);
+  call.precision = static_cast<Precision>(options.precision);
+  call.is_pinned = options.is_pinned;
   if (options.is_causal) {
     call.causality =
         options.is_lower_right ? host::Causality::kLowerRight : host::Causality::kUpperLeft;
@@ -151,7 +153,7 @@ host::Call checked_call(const Inputs& inputs, const Options& options) {
 
 Buffers prepare(Inputs& inputs, host::Call call, bool with_lse, const host::Device& device) {
   const host::Extents sizes = call.query.sizes;
-  Buffers buffers{&host::choose_kernel(device.arch, host::features_of(call)),
+  Buffers buffers{&host::choose_kernel(device, call),
                   allocate("the output", sizes, host::output_strides(call.query),
                            dtype_of(inputs.query), inputs.query)};
   if (with_lse) {

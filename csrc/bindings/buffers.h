@@ -26,7 +26,9 @@ struct Options {
   std::optional<double> scale;
   int64_t block_rows = 0;
   int64_t block_keys = 0;
-  int64_t tuning = 0;  // a Tuning
+  int64_t tuning = 0;     // a Tuning
+  int64_t precision = 0;  // a Precision
+  bool is_pinned = false;
 };
 
 struct Buffers {

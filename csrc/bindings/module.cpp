@@ -3,9 +3,11 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <tuple>
 
 #include "host/call.h"
 #include "host/driver.h"
@@ -23,6 +25,10 @@ std::string_view name_of(DataType dtype) {
       return "bf16";
     case DataType::kFp16:
       return "fp16";
+    case DataType::kInt8:
+      return "int8";
+    case DataType::kE4m3:
+      return "e4m3";
   }
   throw std::logic_error("b200_attn: not a DataType");
 }
@@ -39,6 +45,8 @@ std::string_view name_of(Tuning tuning) {
       return "sleep";
     case Tuning::kPolynomial:
       return "polynomial";
+    case Tuning::kNarrow:
+      return "narrow";
   }
   throw std::logic_error("b200_attn: not a Tuning");
 }
@@ -52,11 +60,27 @@ DataType data_type_named(const std::string& name) {
   throw std::invalid_argument("no kernel takes the dtype " + name);
 }
 
+// The SM count, the heads in the whole batch, the number of keys, and the size of a group.
+using Workload = std::tuple<int, int64_t, int64_t, int64_t>;
+
 host::Kernel choose_kernel(int arch, const std::string& dtype, int head_dim, bool masked,
-                           int64_t block_rows, int tuning, bool causal_or_packed, int64_t q_len) {
-  return host::choose_kernel(
-      arch, {data_type_named(dtype), head_dim, host::masking_for(masked, block_rows),
-             host::tuning_for(static_cast<Tuning>(tuning), causal_or_packed, q_len)});
+                           int64_t block_rows, int tuning, bool causal_or_packed, int64_t q_len,
+                           const std::optional<Workload>& workload, int precision) {
+  host::Demand demand{data_type_named(dtype),      head_dim,         masked, block_rows,
+                      static_cast<Tuning>(tuning), causal_or_packed, q_len};
+  if (workload) {
+    const auto [sm_count, heads, kv_len, group] = *workload;
+    demand.workload = {sm_count, heads, kv_len, group};
+  }
+  demand.precision = static_cast<Precision>(precision);
+  return host::choose_kernel(arch, demand);
+}
+
+int precision_for(int wanted, bool mask_is_bool, bool mask_varies_by_row, bool mask_varies_by_head,
+                  bool is_grouped, double scale) {
+  const host::MaskKind mask{mask_is_bool, mask_varies_by_row, mask_varies_by_head};
+  return static_cast<int>(
+      host::precision_for(static_cast<Precision>(wanted), mask, is_grouped, scale));
 }
 
 py::memoryview cubin_of(const host::Kernel& kernel) {
@@ -80,6 +104,8 @@ void define(py::module_& module) {
                              [](const host::Features& of) { return of.masking != Masking::kNone; })
       .def_property_readonly(
           "sparse", [](const host::Features& of) { return of.masking == Masking::kSparse; })
+      .def_property_readonly(
+          "precision", [](const host::Features& of) { return static_cast<int>(of.precision); })
       .def_property_readonly("tuning",
                              [](const host::Features& of) { return static_cast<int>(of.tuning); })
       .def_property_readonly("tuning_name",
@@ -95,7 +121,11 @@ void define(py::module_& module) {
   module.def("kernels", &host::kernels);
   module.def("choose_kernel", &choose_kernel, py::arg("arch"), py::arg("dtype"),
              py::arg("head_dim"), py::arg("masked"), py::arg("block_rows") = 0,
-             py::arg("tuning") = 0, py::arg("causal_or_packed") = false, py::arg("q_len") = 0);
+             py::arg("tuning") = 0, py::arg("causal_or_packed") = false, py::arg("q_len") = 0,
+             py::arg("workload") = py::none(), py::arg("precision") = 0);
+  module.def("precision_for", &precision_for, py::arg("wanted"), py::arg("mask_is_bool") = true,
+             py::arg("mask_varies_by_row") = false, py::arg("mask_varies_by_head") = false,
+             py::arg("is_grouped") = false, py::arg("scale") = 1.0);
 }
 
 }  // namespace

@@ -41,11 +41,11 @@ std::tuple<Tensor, OptionalTensor, int64_t, int64_t> forward(
     Tensor query, Tensor key, Tensor value, OptionalTensor mask, bool is_causal,
     std::optional<double> scale, bool with_lse, bool is_lower_right, OptionalTensor block_mask,
     int64_t block_rows, int64_t block_keys, OptionalTensor cu_seq_q, OptionalTensor cu_seq_k,
-    int64_t tuning) {
+    int64_t tuning, int64_t precision, bool is_pinned) {
   Inputs inputs{std::move(query),      std::move(key),      std::move(value),   std::move(mask),
                 std::move(block_mask), std::move(cu_seq_q), std::move(cu_seq_k)};
-  const host::Call call =
-      checked_call(inputs, {is_causal, is_lower_right, scale, block_rows, block_keys, tuning});
+  const host::Call call = checked_call(inputs, {is_causal, is_lower_right, scale, block_rows,
+                                                block_keys, tuning, precision, is_pinned});
   if (!inputs.query.is_cuda()) {
     throw std::invalid_argument("query must be on a CUDA device");
   }
@@ -74,7 +74,7 @@ STABLE_TORCH_LIBRARY(b200_attn, library) {
       "_forward(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, bool is_causal, "
       "float? scale, bool with_lse, bool lower_right=False, Tensor? block_mask=None, "
       "int block_rows=128, int block_keys=128, Tensor? cu_seq_q=None, Tensor? cu_seq_k=None, "
-      "int tuning=0) -> (Tensor, Tensor?, int, int)");
+      "int tuning=0, int precision=0, bool pinned=False) -> (Tensor, Tensor?, int, int)");
 }
 
 // Registered for every device, so that a tensor on the wrong one is named in the error.

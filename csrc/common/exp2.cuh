@@ -6,8 +6,8 @@
 namespace b200_attn {
 
 // The relative error is below 1e-4, a fortieth of bf16's rounding. 0 gives exactly 1, anything up
-// to -127 gives 0, and NaN gives NaN. From 127 on the result stays at 2^127, which OnlineSoftmax
-// treats as an overflow.
+// to -127 gives 0, and NaN gives NaN. From 127 on the result stays at 2^127, which is out of
+// range for OnlineSoftmax.
 __device__ __forceinline__ float2 exp2_polynomial(float2 x) {
   using ptx::both;
   // Adding 1.5 * 2^23, rounding down, leaves floor(x) in the low bits. The 127 is fp32's bias.

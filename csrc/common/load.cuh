@@ -1,13 +1,14 @@
 // The loader warps. Q has a warp of its own, so that waiting for Q's buffer never holds up K
-// and V, and the ring stays full from one work item to the next.
+// and V, and the ring stays full from one work item to the next. It stages a mask's entries too.
 //
 // Storage has the tiles q[] and kv[], their RingBarriers q_ring and kv_ring, the WorkQueue and,
 // with Config::kNotesTiles, notes[].
 #pragma once
 
 #include "common/cluster.cuh"
-#include "common/mask.cuh"
+#include "common/mask_entries.cuh"
 #include "common/pipeline.cuh"
+#include "common/staged_entries.cuh"
 #include "common/tile_walk.cuh"
 #include "common/work_queue.cuh"
 #include "ptx/tma.cuh"
@@ -44,6 +45,7 @@ class QueryLoader {
 
   __device__ __forceinline__ void run() {
     WorkReader works(storage_.queue);
+    EntryLoader<Config, Storage> entries(params_, storage_);
     for (Work work; works.take(work);) {
 #pragma unroll
       for (int q_tile = 0; q_tile < Config::kQueryTiles; ++q_tile) {
@@ -58,6 +60,7 @@ class QueryLoader {
         }
         __syncwarp();
       }
+      if constexpr (Config::kEntrySlots > 0) entries.load(work);
     }
   }
 
@@ -200,6 +203,7 @@ __device__ __forceinline__ void prefetch_tensor_maps(const AttentionParams& para
   ptx::prefetch_tensormap(params.k_map);
   ptx::prefetch_tensormap(params.v_map);
   ptx::prefetch_tensormap(params.out_map);
+  if (params.entry_route == EntryRoute::kTiles) ptx::prefetch_tensormap(params.mask_map);
 }
 
 }  // namespace b200_attn

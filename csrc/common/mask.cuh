@@ -10,38 +10,13 @@
 
 #include "common/block_mask.cuh"
 #include "common/entries.cuh"
+#include "common/mask_entries.cuh"
+#include "common/staged_entries.cuh"
 #include "common/tile_walk.cuh"
 #include "params.h"
 #include "ptx/math.cuh"
-#include "ptx/tma.cuh"
 
 namespace b200_attn {
-
-// The offset in elements of a mask row. Rows past the end repeat the last one.
-__device__ __forceinline__ int64_t mask_row_offset(const AttentionParams& params, const Item& item,
-                                                   int row) {
-  const MaskView& mask = params.mask;
-  return item.batch * mask.batch_stride + item.head * mask.head_stride +
-         min(row, params.q_len - 1) * mask.row_stride;
-}
-
-// Called by a whole warp well before the tile's scores exist.
-__device__ __forceinline__ void prefetch_mask_tile(const AttentionParams& params, const Item& item,
-                                                   int first_row, int first_key) {
-  constexpr int kFetchBytes = 64;
-  const MaskView& mask = params.mask;
-  if (mask.key_stride != 1 || mask.row_stride == 0) return;
-  const int size = entry_bytes(mask.type);
-  const int bytes = min(kKeyTile, params.kv_len - first_key) * size;
-#pragma unroll 1
-  for (int row = ptx::fresh_lane_index(); row < kQueryTile; row += kWarpSize) {
-    const int64_t offset = mask_row_offset(params, item, first_row + row) + first_key;
-#pragma unroll 1
-    for (int byte = 0; byte < bytes; byte += kFetchBytes) {
-      ptx::prefetch_l2(mask.address + offset * size + byte);
-    }
-  }
-}
 
 template <class Config>
 class TileMask {
@@ -67,9 +42,9 @@ class TileMask {
     return first_key_ > visible_keys(warp_row_);
   }
 
-  // Whether the tile needs attn_mask's entries.
-  __device__ __forceinline__ bool has_entries() const {
-    return Config::kMasked && is_mixed() && params_.mask.type != MaskType::kNone;
+  // Whether the tile needs attn_mask's entries, and has to read them from global memory.
+  __device__ __forceinline__ bool has_direct_entries() const {
+    return has_entries() && !entries_are_staged();
   }
 
   // Whether the masks and the edge leave every score as the tensor cores gave it.
@@ -78,20 +53,27 @@ class TileMask {
   }
 
   // Returns the positive scale that still has to be applied to the scores. With kAddsEntriesOnLoad,
-  // the scores of a tile that has entries are already combined with them.
-  __device__ __forceinline__ LogScale apply(Values& s) const {
-    LogScale scale = params_.log_scale;
-    if (has_entries()) {
-      if constexpr (!Config::kAddsEntriesOnLoad) apply_entries(s);
-      scale = log_scale_of(1.0F);
-    } else if (params_.scales_first != 0) {
+  // they are already combined with any direct entries.
+  __device__ __forceinline__ LogScale apply(Values& s, EntryReader<Config>& staged) const {
+    const bool is_staged = has_entries() && entries_are_staged();
+    const bool entries_scale = is_staged ? params_.mask.type != MaskType::kBool : has_entries();
+    if (!entries_scale && params_.scales_first != 0) {
 #pragma unroll
-      for (int i = 0; i < Layout::kValues; ++i) s[i] *= params_.scale;
-      scale = log_scale_of(1.0F);
+      for (int i = 0; i < Layout::kValues; ++i) s[i] *= params_.log_scale.base_e;
     }
-    if (is_mixed() && params_.block_mask.cuts_tiles != 0) apply_blocks(s);
-    if (kind_ == TileKind::kEmpty || crosses_edge()) apply_edge(s);
-    return scale;
+    if (is_staged) {
+      staged.apply(params_, s, warp_row_);
+    } else if (!Config::kAddsEntriesOnLoad && has_entries()) {
+      apply_entries(s);
+    }
+    apply_blocks_and_edge(s);
+    return entries_scale || params_.scales_first != 0 ? log_scale_of(1.0F) : params_.log_scale;
+  }
+
+  // For an 8-bit kernel, whose attn_mask can only be a row of bools, and whose scale is positive.
+  __device__ __forceinline__ void drop_keys(Values& s, EntryReader<Config>& staged) const {
+    if (has_entries()) staged.apply(params_, s, warp_row_);
+    apply_blocks_and_edge(s);
   }
 
   // Of this thread's scores.
@@ -110,15 +92,23 @@ class TileMask {
   template <class Entry>
   __device__ __forceinline__ float combine(float score, Entry entry) const {
     if constexpr (std::is_same_v<Entry, uint8_t>) {
-      return entry != 0 ? score * params_.scale : -ptx::kInfinity;
+      return entry != 0 ? score * params_.log_scale.base_e : -ptx::kInfinity;
     } else if constexpr (std::is_same_v<Entry, float>) {
-      return fmaf(score, params_.scale, entry);
+      return fmaf(score, params_.log_scale.base_e, entry);
     } else {
-      return fmaf(score, params_.scale, ptx::widen<Config::kBiasType>(entry));
+      return fmaf(score, params_.log_scale.base_e, ptx::widen<Config::kBiasType>(entry));
     }
   }
 
  private:
+  __device__ __forceinline__ bool has_entries() const {
+    return Config::kMasked && is_mixed() && params_.mask.type != MaskType::kNone;
+  }
+
+  __device__ __forceinline__ bool entries_are_staged() const {
+    return Config::kEntrySlots > 0 && params_.entry_route != EntryRoute::kDirect;
+  }
+
   __device__ __forceinline__ int visible_keys(int row) const {
     return params_.schedule.edge.visible_keys(row);
   }
@@ -129,6 +119,11 @@ class TileMask {
 
   __device__ __forceinline__ int query_row(int r) const {
     return warp_row_ + Layout::first_row(ptx::fresh_lane_index()) + r * Layout::kRowStep;
+  }
+
+  __device__ __forceinline__ void apply_blocks_and_edge(Values& s) const {
+    if (is_mixed() && params_.block_mask.cuts_tiles != 0) apply_blocks(s);
+    if (kind_ == TileKind::kEmpty || crosses_edge()) apply_edge(s);
   }
 
   __device__ __forceinline__ void apply_edge(Values& s) const {
@@ -176,7 +171,8 @@ class TileMask {
 #pragma unroll
     for (int group = 0; group < Layout::kValues; group += kGroup) {
       const int end_key = first_key_ + (group + kGroup) * kKeyTile / Layout::kValues;
-      if (params_.mask_is_aligned != 0 && end_key <= params_.kv_len) {
+      const bool runs_are_whole = end_key <= params_.kv_len || params_.kv_len % Layout::kRun == 0;
+      if (params_.mask_is_aligned != 0 && runs_are_whole) {
         apply_runs<Entry, kGroup>(s, group);
       } else {
 #pragma unroll
@@ -189,23 +185,31 @@ class TileMask {
     }
   }
 
+  // Here and below, keys past the end are not read. apply_edge() removes their scores.
   template <class Entry, int kCount>
   __device__ __forceinline__ void apply_runs(Values& s, int begin) const {
-    struct alignas(mask_load_bytes(Layout::kRun, sizeof(Entry))) Run {
-      Entry entries[Layout::kRun];
-    };
+    static_assert(Config::kAddsEntriesOnLoad || Layout::kRun == 2);
+    using Pair = std::conditional_t<sizeof(Entry) == 1, uint16_t,
+                                    std::conditional_t<sizeof(Entry) == 2, uint32_t, float2>>;
+    const int first = first_key();
+    const int cols = params_.kv_len - first;
     const Entry* rows[Layout::kRows];
 #pragma unroll
-    for (int r = 0; r < Layout::kRows; ++r) rows[r] = row_entries<Entry>(r) + first_key();
+    for (int r = 0; r < Layout::kRows; ++r) rows[r] = row_entries<Entry>(r) + first;
 #pragma unroll
-    for (int i = begin; i < begin + kCount; i += Layout::kRun) {
-      const Run run = *reinterpret_cast<const Run*>(rows[Layout::row(i)] + Layout::col(i));
-#pragma unroll
-      for (int j = 0; j < Layout::kRun; ++j) s[i + j] = combine(s[i + j], run.entries[j]);
+    for (int i = begin; i < begin + kCount; i += 2) {
+      const auto* at = reinterpret_cast<const Pair*>(rows[Layout::row(i)] + Layout::col(i));
+      const Pair pair = Layout::col(i) < cols ? *at : Pair{};
+      if constexpr (std::is_same_v<Entry, float>) {
+        s[i] = combine(s[i], pair.x);
+        s[i + 1] = combine(s[i + 1], pair.y);
+      } else {
+        s[i] = combine(s[i], static_cast<Entry>(pair));
+        s[i + 1] = combine(s[i + 1], static_cast<Entry>(pair >> 8 * sizeof(Entry)));
+      }
     }
   }
 
-  // Keys past the end are not read; apply_edge() removes their scores.
   template <class Entry, int kCount>
   __device__ __forceinline__ void apply_one_by_one(Values& s, int begin, int r) const {
     const int first = first_key();

@@ -61,6 +61,16 @@ class OverflowProbe {
   float probe_ = 0.0F;
 };
 
+// An output is a mean of values, so one that is finite but beyond its type's range has only been
+// rounded there. ptx::pack_finite() does this in one instruction where nothing is infinite.
+template <DataType kType>
+__device__ __forceinline__ uint32_t pack_output(float low, float high) {
+  const auto clamp = [](float x) {
+    return isinf(x) ? x : ptx::clamp_magnitude(x, Element<kType>::kLargest);
+  };
+  return ptx::pack<kType>(clamp(low), clamp(high));
+}
+
 // Each warp writes its own rows of the output tile and sends them off by itself, so the warps need
 // no barrier. The same lane issues and awaits all of a warp's stores.
 struct WarpStore {

@@ -4,17 +4,21 @@
 // logarithms. Any m gives the same output as long as nothing overflows, since O and the row sum
 // share it. The base is 4 because a mask's lowest finite value times log2(e) would overflow.
 //
-// A careful tile takes the row maximum, and moves m only if P would pass 256 (FlashAttention-4's
-// lazy rescale). In fp16 every tile is careful. In bf16 P has fp32's range, so once every row of a
-// warp has a reference its plain tiles take no maximum at all. A row sum past 2^24 makes the next
-// tile careful, which moves m up. A jump too large for that leaves the sum or O not finite, and
-// the work is redone with careful tiles alone (scheduler.cuh).
+// A careful tile takes the row maximum, and moves m only if P would pass 2^8, or 2^48 in bf16
+// (FlashAttention-4's lazy rescale). Once every row of a warp has a reference, its tiles are plain:
+// they take no maximum, and the check comes after the exponentials. If their sum shows that one has
+// left P's range, the tile is tried again as a careful one, from the scores that are still in
+// registers.
+//
+// In bf16, huge values can still overflow O. Such work is redone, with careful tiles alone and a
+// reference that keeps the row sum below 1 (scheduler.cuh).
 #pragma once
 
 #include <cfloat>
 
 #include "common/exp2.cuh"
-#include "common/mask.cuh"
+#include "common/traits.h"
+#include "params.h"
 #include "ptx/math.cuh"
 #include "ptx/sync.cuh"
 
@@ -26,11 +30,14 @@ struct RowTotal {
   float sum;
 };
 
+constexpr float power_of_two(int exponent) {
+  return exponent == 0 ? 1.0F : 2 * power_of_two(exponent - 1);
+}
+
 // A row with no keys gives zeros.
 __device__ __forceinline__ float inverse_of(float sum) {
   return sum == 0.0F ? 0.0F : ptx::rcp(sum);
 }
-__device__ __forceinline__ bool sum_overflowed(float sum) { return !(sum < 0x1p120F); }
 
 __device__ __forceinline__ float log_sum_exp(float reference, float log2_sum) {
   constexpr float kLn2 = 0.6931471805599453F;
@@ -45,15 +52,21 @@ class OnlineSoftmax {
   using Layout = typename Config::Scores;
   using Values = float[Layout::kValues];
   static constexpr int kRows = Layout::kRows;
-  static constexpr bool kAlwaysCareful = !Config::kHasRedo;
+  // It starts a plain tile sooner. A thread with one row has time while its scores load.
+  static constexpr bool kKeepsOffsets = kRows > 1;
 
  public:
-  // P = 2^(multiplier * score + offset).
+  // P stays below 2^kRangeBits. In bf16 that leaves O 32 bits of a float's range for the values.
+  static constexpr int kRangeBits = Element<Config::kProbabilityType>::kHasRangeOfFloat ? 96 : 15;
+  static constexpr float kLargestSum = power_of_two(kRangeBits);
+
+  // One try at a tile, in which P = 2^(multiplier * score + offset).
   struct Step {
     float multiplier;
     float offset[kRows];
     float factor[kRows];  // what O, as it stands before this tile, must be multiplied by
-    bool rescales;        // whether some factor in the warp is not 1
+    bool rescales;        // whether some factor in the warp is not 1; if not, they may be unset
+    float2 sum[kRows];    // of this lane's P so far, even and odd columns apart
   };
 
   __device__ __forceinline__ explicit OnlineSoftmax(const AttentionParams& params)
@@ -62,85 +75,103 @@ class OnlineSoftmax {
   // A redo sets its references params.redo_headroom above the maximum. That keeps the row sum
   // below 1, so O cannot overflow whatever V holds.
   __device__ __forceinline__ void start_item(bool is_redo) {
-    is_redo_ = Config::kHasRedo && is_redo;
+    is_redo = Config::kHasRedo && is_redo;
+    margin_ = is_redo ? kTightMargin : kLazyMargin;
+    headroom_ = is_redo ? params_.redo_headroom : 0.0F;
+    is_always_careful_ = is_redo || params_.scales_first != 0;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       reference_[r] = -ptx::kInfinity;
-      sum_[r] = ptx::both(0.0F);
+      sum_[r] = 0.0F;
     }
     careful_ = true;
   }
 
-  __device__ __forceinline__ bool is_careful(const TileMask<Config>& mask) const {
-    return kAlwaysCareful || careful_ || !mask.is_full();
-  }
+  // Whether the next tile is. It is the same in every lane. If not, and the tile is full, its
+  // scores need no TileMask::apply.
+  __device__ __forceinline__ bool is_careful() const { return careful_; }
 
-  // Begins a tile that is not careful, for which the scores are not needed.
-  __device__ __forceinline__ Step plain_step() const {
+  // Begins a plain tile, for which the scores are not needed.
+  __device__ __forceinline__ Step plain_step(LogScale scale) const {
     Step step;
-    step.multiplier = params_.log_scale.base2;
+    step.multiplier = scale.base2;
     step.rescales = false;
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      step.offset[r] = -2 * reference_[r];
-      step.factor[r] = 1.0F;
-    }
+    for (int r = 0; r < kRows; ++r)
+      step.offset[r] = kKeepsOffsets ? offset_[r] : -2 * reference_[r];
     return step;
   }
 
-  // Begins a careful tile.
-  __device__ __forceinline__ Step careful_step(Values& s, const TileMask<Config>& mask) {
-    // A masked kernel's apply() is long, and one jump over it misses the instruction cache least.
-    const bool skips = Config::kMasked && mask.changes_nothing();
-    const LogScale scale = skips ? params_.log_scale : mask.apply(s);
-    return careful_step(s, mask, scale, [&](int r) { return row_maximum(s, r); });
+  // Begins a careful tile of masked scores, or begins again a plain one that is out of range.
+  __device__ __forceinline__ Step careful_step(Values& s, LogScale scale,
+                                               bool next_may_cross_edge) {
+    return careful_step(s, scale, next_may_cross_edge, [&](int r) { return row_maximum(s, r); });
   }
 
-  // The same for scores that are masked already. `maximum_of(r)` is this lane's largest in row r.
+  // `maximum_of(r)` is this lane's largest score in row r.
   template <class MaximumOf>
-  __device__ __forceinline__ Step careful_step(Values& s, const TileMask<Config>& mask,
-                                               LogScale scale, MaximumOf maximum_of) {
-    const float unit = scale.base4;
+  __device__ __forceinline__ Step careful_step(Values& s, LogScale scale, bool next_may_cross_edge,
+                                               MaximumOf maximum_of) {
     Step step;
     step.multiplier = scale.base2;
     bool moved = false;
-    bool extreme = false;
+    bool jumped = false;  // moved from a reference that had keys
+    float largest_reference = 0.0F;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      moved |= move_reference(r, __fmul_rn(maximum_of(r), unit), step.factor[r]);
-      step.offset[r] = -2 * reference_[r];
-      extreme |= fabsf(reference_[r]) > kExtremeReference;
+      const bool had_keys = sum_[r] > 0.0F;
+      const bool moves = move_reference(r, in_base4(maximum_of(r), scale), step.factor[r]);
+      moved |= moves;
+      jumped |= moves & had_keys;
+      step.offset[r] = offset_[r] = -2 * reference_[r];
+      largest_reference = fmaxf(largest_reference, fabsf(reference_[r]));
     }
     step.rescales = ptx::any_lane(moved);
-    extreme = ptx::any_lane(extreme);
-    if (extreme) subtract_reference(s, unit, step);
-    // A mixed tile may hold nothing but a finite fill, which says little about the next.
-    careful_ = is_redo_ || extreme || mask.is_mixed() || mask.next_may_cross_edge();
+
+    // A second try costs several times what the maximum does, so stay careful where one is likely.
+    careful_ = is_always_careful_ || next_may_cross_edge;
+    if (ptx::any_lane(jumped | are_wide(s, scale) | (largest_reference > kFillReference))) {
+      careful_ = true;
+      if (ptx::any_lane(largest_reference > kExtremeReference)) subtract_reference(s, scale, step);
+    }
     return step;
   }
 
-  // Turns values i and i + 1 into probabilities, and adds them to the row sum.
-  __device__ __forceinline__ float2 exponentiate(const Values& s, int i, const Step& step) {
+  // Turns values i and i + 1 into probabilities, and adds them to the step's sum. The calls go in
+  // order.
+  static __device__ __forceinline__ float2 exponentiate(const Values& s, int i, Step& step) {
     const int r = Layout::row(i);
     const float2 x =
         ptx::fma({s[i], s[i + 1]}, ptx::both(step.multiplier), ptx::both(step.offset[r]));
     const float2 p =
         Config::uses_polynomial(i) ? exp2_polynomial(x) : float2{ptx::ex2(x.x), ptx::ex2(x.y)};
-    sum_[r] = ptx::add(sum_[r], p);
+    step.sum[r] = i < 2 * kRows ? p : ptx::add(step.sum[r], p);
     return p;
   }
 
-  __device__ __forceinline__ void end_tile() {
-    if constexpr (!kAlwaysCareful) {
-      float sum = lane_sum(0);
+  // Of this lane's rows, so far. Beyond kLargestSum, a probability may be out of range. A NaN is
+  // not beyond it, and so reaches the output.
+  static __device__ __forceinline__ float largest_sum(const Step& step) {
+    float largest = lane_sum(step, 0);
 #pragma unroll
-      for (int r = 1; r < kRows; ++r) sum += lane_sum(r);
-      careful_ |= ptx::any_lane(sum > kLargeSum);
-    }
+    for (int r = 1; r < kRows; ++r) largest = fmaxf(largest, lane_sum(step, r));
+    return largest;
+  }
+
+  // For a score of row r that has yet to be exponentiated.
+  static __device__ __forceinline__ bool would_be_out_of_range(const Step& step, int r,
+                                                               float score) {
+    return fmaf(score, step.multiplier, step.offset[r]) > kRangeBits;
+  }
+
+  // A tile's sum is added as a whole, so a large row sum does not absorb a long, faint tail.
+  __device__ __forceinline__ void end_tile(const Step& step) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) sum_[r] += lane_sum(step, r);
   }
 
   __device__ __forceinline__ RowTotal total(int r) const {
-    float sum = lane_sum(r);
+    float sum = sum_[r];
 #pragma unroll
     for (int step = 1; step < Layout::kLanesPerRow; step *= 2) {
       sum += __shfl_xor_sync(ptx::kAllLanes, sum, step);
@@ -148,13 +179,14 @@ class OnlineSoftmax {
     return {reference_[r], sum};
   }
 
-  // Of this lane's values. Four chains keep the dependent instructions short.
+  // Of this lane's values from kBegin on. Four chains keep the dependent instructions short.
+  template <int kBegin = 0>
   static __device__ __forceinline__ float row_maximum(const Values& s, int r) {
     constexpr int kChains = 4 / kRows;
     float chain[kChains];
     int seen = 0;
 #pragma unroll
-    for (int i = 0; i < Layout::kValues; i += 2) {
+    for (int i = kBegin; i < Layout::kValues; i += 2) {
       if (Layout::row(i) != r) continue;
       float& m = chain[seen % kChains];
       m = fmaxf(seen < kChains ? s[i] : fmaxf(m, s[i]), s[i + 1]);
@@ -166,38 +198,42 @@ class OnlineSoftmax {
   }
 
  private:
-  static constexpr float kLazyMargin = 4.0F;  // 8 in log2 units
-  static constexpr float kLargeSum = 0x1p24F;
-  static constexpr float kSmallestSafeFactor = 0x1p-100F;
+  // How far P may pass 1 in a careful tile, as a base-4 logarithm. redo_headroom allows for the
+  // first.
+  static constexpr float kTightMargin = 4.0F;
+  static constexpr float kLazyMargin = kRangeBits > 32 ? kRangeBits / 4.0F : kTightMargin;
+  // A reference of this size may come from nothing but a mask's finite fill.
+  static constexpr float kFillReference = 0x1p10F;
   // Beyond this the rounding of m matters to a fused multiply-add, and 2m may overflow. It covers
   // m = -inf too, which means that the row has met no key yet.
-  static constexpr float kExtremeReference = 0x1p20F;
+  static constexpr float kExtremeReference = 0x1p14F;
 
-  __device__ __forceinline__ float lane_sum(int r) const { return sum_[r].x + sum_[r].y; }
+  static __device__ __forceinline__ float lane_sum(const Step& step, int r) {
+    return step.sum[r].x + step.sum[r].y;
+  }
+
+  // Judges by the distance between two scores of a row. A warp's largest is over 3 times the
+  // scores' standard deviation, and a row's maximum may later climb by half of that. An infinite
+  // distance is to a masked score, and says nothing.
+  static __device__ __forceinline__ bool are_wide(const Values& s, LogScale scale) {
+    const float bits = fabsf(s[0] - s[Layout::kValues - 2 * kRows]) * scale.base2;
+    return (bits > 2 * kRangeBits) & (bits < ptx::kInfinity);
+  }
+
+  // It rounds twice, as a mixed tile does, so that equal scores stay equal in every kind of tile.
+  static __device__ __forceinline__ float in_base4(float score, LogScale scale) {
+    return __fmul_rn(__fmul_rn(score, scale.base_e), kLog4E);
+  }
 
   // `maximum` is this lane's largest t in the tile. Returns whether the reference has moved, and
   // sets `factor` to what the row's O must be multiplied by.
   __device__ __forceinline__ bool move_reference(int r, float maximum, float& factor) {
     const float old = reference_[r];
-    float wanted = maximum;
-    bool sum_is_large = false;
-    if constexpr (!kAlwaysCareful) {
-      if (is_redo_) wanted += params_.redo_headroom;
-      // Plain tiles may have held scores far above the reference, and only the sum remembers them.
-      // Moving up by its base-4 logarithm brings it back to 1.
-      sum_is_large = lane_sum(r) > kLargeSum / (2 * kRows);
-      if (sum_is_large) wanted = fmaxf(wanted, fmaf(ptx::lg2(lane_sum(r)), 0.5F, old));
-    }
-    wanted = largest_in_row(wanted);
-
-    const bool moves = wanted - old > kLazyMargin;
+    const float wanted = largest_in_row(Config::kHasRedo ? maximum + headroom_ : maximum);
+    const bool moves = wanted - old > margin_;
     reference_[r] = moves ? wanted : old;
     factor = moves ? ptx::ex2(2 * (old - wanted)) : 1.0F;
-
-    // A factor near underflow would wipe out a large sum that still matters. An infinite sum makes
-    // the item count as overflowed instead, so that it is redone.
-    const bool loses_sum = sum_is_large && factor < kSmallestSafeFactor;
-    sum_[r] = ptx::mul(sum_[r], ptx::both(loses_sum ? ptx::kInfinity : factor));
+    sum_[r] *= factor;
     return moves;
   }
 
@@ -211,11 +247,11 @@ class OnlineSoftmax {
   }
 
   // Rounds t first, as the maximum was rounded, so that the largest score gives exactly 1.
-  __device__ __forceinline__ void subtract_reference(Values& s, float unit, Step& step) const {
+  __device__ __forceinline__ void subtract_reference(Values& s, LogScale scale, Step& step) const {
 #pragma unroll
     for (int i = 0; i < Layout::kValues; ++i) {
       const float m = reference_[Layout::row(i)];
-      s[i] = __fmul_rn(s[i], unit) - (m == -ptx::kInfinity ? 0.0F : m);
+      s[i] = in_base4(s[i], scale) - (m == -ptx::kInfinity ? 0.0F : m);
     }
     step.multiplier = 2.0F;
 #pragma unroll
@@ -223,10 +259,12 @@ class OnlineSoftmax {
   }
 
   const AttentionParams& params_;
-  bool is_redo_;
+  float margin_, headroom_;
+  bool is_always_careful_;
   bool careful_;
   float reference_[kRows];
-  float2 sum_[kRows];  // of this lane's values, even and odd columns apart
+  float offset_[kRows];  // a plain step's
+  float sum_[kRows];     // of this lane's values
 };
 
 }  // namespace b200_attn

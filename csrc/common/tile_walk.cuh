@@ -100,6 +100,7 @@ class MaskedWalk {
 
 // An even number of tiles, for two stages that take them alternately. Where the count is odd, an
 // empty tile follows. It lies beyond every length, so TMA fills it with zeros.
+template <class Walk>
 class EvenWalk {
  public:
   __device__ __forceinline__ void start(const AttentionParams& params, const Piece& piece, int) {
@@ -124,7 +125,7 @@ class EvenWalk {
   __device__ __forceinline__ int tiles_left() const { return walk_.tiles_left(); }
 
  private:
-  MaskedWalk<false> walk_;
+  Walk walk_;
   bool count_is_odd_, is_padding_;
 };
 
@@ -173,10 +174,14 @@ class NotedWalk {
   TileNote note_;
 };
 
-// The tiles that a CTA loads.
+// The tiles that a CTA's query tiles keep.
 template <class Config>
-using TileWalk = std::conditional_t<
-    Config::kMasking == Masking::kSparse, EvenWalk,
-    std::conditional_t<Config::kMasked, MaskedWalk<Config::kQueryTiles == 2>, DenseWalk>>;
+using KeptWalk =
+    std::conditional_t<Config::kMasked, MaskedWalk<Config::kQueryTiles == 2>, DenseWalk>;
+
+// The tiles that it loads.
+template <class Config>
+using TileWalk =
+    std::conditional_t<Config::kSharesQuery, EvenWalk<KeptWalk<Config>>, KeptWalk<Config>>;
 
 }  // namespace b200_attn

@@ -31,28 +31,35 @@ struct alignas(1024) Tile {
   uint8_t bytes[kBytes];
 };
 
-// A tile as a tensor-core operand, 16 steps of the reduction at a time (PTX ISA, "Matrix
+// A tile as a tensor-core operand, 32 bytes of the reduction at a time (PTX ISA, "Matrix
 // Descriptor Format" and "Shared memory descriptor").
 template <class TileType>
 class Operand {
  public:
   __device__ __forceinline__ Operand(const TileType* tiles, uint32_t index, int first_row = 0)
-      : start_(((ptx::shared_address(tiles) & 0x3ffff) >> 4) + index * (TileType::kBytes >> 4) +
-               first_row * (kPanelRowBytes >> 4)) {}
+      : start_(((ptx::shared_address(tiles) & 0x3ffff) >> 4) +
+               index * (int{sizeof(TileType)} >> 4) + first_row * (kPanelRowBytes >> 4)) {}
 
   // The reduction runs along the columns, as for Q and K.
   __device__ __forceinline__ uint64_t along_cols(int step) const {
     return describe(step / 4 * TileType::kPanelBytes + step % 4 * 32, 0);
   }
 
-  // The reduction runs along the rows, as for V. The leading offset steps from panel to panel.
+  // Every group of eight rows is the first one again.
+  __device__ __forceinline__ uint64_t first_rows_repeated() const { return describe<0>(0, 0); }
+
+  // The reduction runs along the rows, as for 16-bit V. The leading offset steps from panel to
+  // panel.
   __device__ __forceinline__ uint64_t along_rows(int step) const {
     return describe(step * 16 * kPanelRowBytes, TileType::kPanelBytes);
   }
 
+  // Keeps the compiler from putting off the constructor's work until the first use.
+  __device__ __forceinline__ void pin() { ptx::pin(start_); }
+
  private:
+  template <uint32_t kStrideBytes = 8 * kPanelRowBytes>
   __device__ __forceinline__ uint64_t describe(uint32_t offset, uint32_t leading_bytes) const {
-    constexpr uint32_t kStrideBytes = 8 * kPanelRowBytes;
     constexpr uint32_t kSwizzle128 = 1U << 30;
     constexpr uint32_t kVersion = __CUDA_ARCH__ >= 1000 ? 1U << 14 : 0;
     constexpr uint32_t kHigh = kSwizzle128 | kVersion | kStrideBytes >> 4;

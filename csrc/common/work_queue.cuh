@@ -85,6 +85,9 @@ class WorkReader {
   // For the piece that was borrowed last.
   __device__ __forceinline__ Receipt receipt() const { return position_.previous_slot(); }
 
+  // Reads it again, so that it need not stay in registers until it is given back.
+  __device__ __forceinline__ Work borrowed(Receipt receipt) const { return queue_.works[receipt]; }
+
   // The piece is redone if any lane of any warp has seen it overflow.
   template <class Config>
   __device__ __forceinline__ void give_back(Receipt receipt, bool overflowed) const {

@@ -1,4 +1,5 @@
-// Classifies attn_mask's 128 x 128 tiles as full, empty or mixed, with a CTA for each tile.
+// Finds the TileStates of attn_mask's 128 x 128 tiles. A warp glances at each, which settles most
+// of those of a dense bias, and the whole CTA then reads the others until it is sure of them.
 #include "params.h"
 #include "ptx/sync.cuh"
 
@@ -7,34 +8,62 @@ namespace {
 
 constexpr int kChunkBytes = 16;
 
+// Nothing more that is read can change this state.
+constexpr int kSettled = TileStates::kKeeps | TileStates::kAlters | TileStates::kCounts;
+
 // What one thread has found in its part of a tile. It looks at 32-bit words of whole entries.
 class Findings {
  public:
-  __device__ __forceinline__ explicit Findings(MaskType type) : is_bool_(type == MaskType::kBool) {
-    if (type == MaskType::kBf16) dropped_ = 0xff80ff80U;
-    if (type == MaskType::kFp16) dropped_ = 0xfc00fc00U;
-    if (type == MaskType::kFp32) dropped_ = 0xff800000U;
+  __device__ __forceinline__ explicit Findings(MaskType type) : type_(type) {
+    static_assert(TileStates::kPadding == -8192.0F);
+    if (type == MaskType::kBf16) dropped_ = 0xff80ff80U, padding_ = 0xc6000000U;
+    if (type == MaskType::kFp16) dropped_ = 0xfc00fc00U, padding_ = 0xf0000000U;
+    if (type == MaskType::kFp32) dropped_ = 0xff800000U, padding_ = 0xc6000000U;
     magnitude_ = type == MaskType::kFp32 ? 0x7fffffffU : 0x7fff7fffU;
   }
 
   // `valid` has ones in the bits of the entries that count.
   __device__ __forceinline__ void see(uint32_t word, uint32_t valid) {
     keeps_ |= (word ^ dropped_) & valid;
-    alters_ |= (is_bool_ ? word ^ 0x01010101U : word & magnitude_) & valid;
+    if (type_ == MaskType::kBool) {
+      alters_ |= (word ^ 0x01010101U) & valid;
+      counts_ = keeps_;
+      return;
+    }
+    alters_ |= word & magnitude_ & valid;
+    if (type_ == MaskType::kFp32) {
+      see_float(word, valid, dropped_);
+    } else {
+      see_float(word << 16, valid << 16, dropped_ << 16);
+      see_float(word & 0xffff0000U, valid >> 16, dropped_ << 16);
+    }
   }
 
-  // Called by the whole CTA.
-  __device__ __forceinline__ int state() const {
-    return (__syncthreads_or(keeps_ != 0) != 0 ? TileStates::kKeeps : 0) |
-           (__syncthreads_or(alters_ != 0) != 0 ? TileStates::kAlters : 0);
+  // `any(condition)` says whether it holds in any of the threads that share the tile.
+  template <class Any>
+  __device__ __forceinline__ int state(Any any) const {
+    return (any(keeps_ != 0) ? TileStates::kKeeps : 0) |
+           (any(alters_ != 0) ? TileStates::kAlters : 0) |
+           (any(counts_ != 0) ? TileStates::kCounts : 0);
+  }
+
+  __device__ __forceinline__ int state_of_cta() const {
+    return state([](bool condition) { return __syncthreads_or(condition) != 0; });
   }
 
  private:
-  bool is_bool_;
+  // The entry is in the high bits. Those of the numbers from kPadding to -inf are one range.
+  __device__ __forceinline__ void see_float(uint32_t bits, uint32_t valid, uint32_t infinity) {
+    if (bits - padding_ > infinity - padding_) counts_ |= valid;
+  }
+
+  MaskType type_;
   uint32_t dropped_ = 0;  // false or -inf
+  uint32_t padding_ = 0;  // kPadding, in the high bits
   uint32_t magnitude_;
   uint32_t keeps_ = 0;
   uint32_t alters_ = 0;
+  uint32_t counts_ = 0;
 };
 
 // Ones in the first `count` bytes of a word.
@@ -56,6 +85,16 @@ struct Block {
   int size;                      // of an entry
   int rows, keys;
   bool is_inner;  // its rows have at least a chunk's worth of entries on either side
+
+  // Called by one warp, which reads about every fourth entry of the first row, and its last.
+  __device__ __forceinline__ bool is_settled_at_a_glance(MaskType type) const {
+    Findings findings(type);
+    see_entry(
+        findings,
+        address + min(4 * ptx::lane_index() + 3 * (ptx::lane_index() / 16), keys - 1) * key_bytes,
+        size);
+    return findings.state(ptx::any_lane) == kSettled;
+  }
 
   // Each row is covered by aligned chunks, the first and last of which may reach past the tile.
   __device__ __forceinline__ bool can_read_chunks() const {
@@ -83,32 +122,51 @@ struct Block {
     const int row_step = kHelperThreads / chunks;
     if (thread < kQueryTile) see_chunk(findings, thread, chunks);
     int state = 0;
-    for (int first = 0; first < rows && state != kMixed; first += kLoadsInFlight * row_step) {
+    for (int first = 0; first < rows && state != kSettled; first += kLoadsInFlight * row_step) {
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) {
         see_chunk(findings, first + i * row_step + thread / chunks, thread % chunks);
       }
-      state = findings.state();
+      state = findings.state_of_cta();
     }
     return state;
   }
 
-  // Adjacent threads take adjacent entries, whichever way the mask lies.
+  // Adjacent threads take adjacent entries, whichever way the mask lies. Those past the end read
+  // the last, so that no branch parts the loads.
+  template <class Entry>
   __device__ __forceinline__ int classify_by_entries(Findings& findings) const {
+    constexpr int kLoadsInFlight = 16;
+    constexpr int kLinesAtOnce = kHelperThreads / kKeyTile;
     const bool by_rows = rows > 1 && row_bytes < key_bytes;
-    const int count = (by_rows ? keys : rows) * kKeyTile;
-#pragma unroll 4
-    for (int i = static_cast<int>(threadIdx.x); i < count; i += kHelperThreads) {
-      const int row = by_rows ? i % kQueryTile : i / kKeyTile;
-      const int key = by_rows ? i / kQueryTile : i % kKeyTile;
-      if (row < rows && key < keys) {
-        see_entry(findings, address + row * row_bytes + key * key_bytes, size);
+    const int thread = static_cast<int>(threadIdx.x);
+    const int lines = by_rows ? keys : rows;
+    const int64_t line_bytes = by_rows ? key_bytes : row_bytes;
+    const uint64_t start = address + (by_rows ? min(thread % kQueryTile, rows - 1) * row_bytes
+                                              : min(thread % kKeyTile, keys - 1) * key_bytes);
+    int state = 0;
+    for (int first = 0; first < lines && state != kSettled;
+         first += kLoadsInFlight * kLinesAtOnce) {
+      Entry entries[kLoadsInFlight];
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        const int line = min(first + i * kLinesAtOnce + thread / kKeyTile, lines - 1);
+        entries[i] = *ptx::global_pointer<const Entry>(start + line * line_bytes);
       }
+#pragma unroll
+      for (const Entry entry : entries) findings.see(entry, first_bytes(sizeof(Entry)));
+      state = findings.state_of_cta();
     }
-    return findings.state();
+    return state;
   }
 
-  static constexpr int kMixed = TileStates::kKeeps | TileStates::kAlters;
+  __device__ __forceinline__ int classify(MaskType type) const {
+    Findings findings(type);
+    if (can_read_chunks()) return classify_by_chunks(findings);
+    if (size == 1) return classify_by_entries<uint8_t>(findings);
+    return size == 2 ? classify_by_entries<uint16_t>(findings)
+                     : classify_by_entries<uint32_t>(findings);
+  }
 };
 
 __device__ __forceinline__ Block locate_block(const ClassifyParams& params, int tile) {
@@ -136,15 +194,26 @@ __device__ __forceinline__ Block locate_block(const ClassifyParams& params, int 
 extern "C" __global__ void __launch_bounds__(kHelperThreads)
     classify_mask_tiles(const __grid_constant__ ClassifyParams params) {
   static_assert(kQueryTile == kKeyTile);
-  const int tile = static_cast<int>(blockIdx.x);
-  const Block block = locate_block(params, tile);
-  Findings findings(params.mask.type);
+  __shared__ bool is_settled[kHelperThreads / kWarpSize];
+  const int first = static_cast<int>(blockIdx.x) * params.tiles_per_cta;
+  const int count = min(params.tiles_per_cta, params.tiles - first);
+  const MaskType type = params.mask.type;
 
   ptx::follow_previous_kernel();
-  const int state = block.can_read_chunks() ? block.classify_by_chunks(findings)
-                                            : block.classify_by_entries(findings);
-  if (threadIdx.x == 0) {
-    ptx::global_pointer<uint8_t>(params.states_address)[tile] = static_cast<uint8_t>(state);
+  // For a single row, the glance would take as long as the rest.
+  if (const int warp = ptx::warp_index(); warp < count) {
+    const bool is =
+        params.rows > 1 && locate_block(params, first + warp).is_settled_at_a_glance(type);
+    if (ptx::lane_index() == 0) is_settled[warp] = is;
+  }
+  __syncthreads();
+
+#pragma unroll 1
+  for (int i = 0; i < count; ++i) {
+    const int state = is_settled[i] ? kSettled : locate_block(params, first + i).classify(type);
+    if (threadIdx.x == 0) {
+      ptx::global_pointer<uint8_t>(params.states_address)[first + i] = static_cast<uint8_t>(state);
+    }
   }
 }
 

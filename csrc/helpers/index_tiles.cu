@@ -1,6 +1,7 @@
 // Writes the TileIndex from attn_mask's tile states and from block_mask, with a warp for each of
 // its rows and a lane for each tile of a group.
 #include "common/block_mask.cuh"
+#include "helpers/padding.cuh"
 #include "helpers/tickets.cuh"
 
 namespace b200_attn {
@@ -25,13 +26,15 @@ __device__ __forceinline__ int block_mask_state(const IndexParams& params, const
 }
 
 // A tile keeps a key only if both masks do, and is altered if either alters it.
-__device__ __forceinline__ int tile_state(const IndexParams& params, const Row& row, int tile) {
+__device__ __forceinline__ int tile_state(const IndexParams& params, const Row& row, int tile,
+                                          bool leaves_out_padding) {
   if (tile >= params.key_tiles) return 0;
   int of_entries = TileStates::kKeeps;
   int of_blocks = TileStates::kKeeps;
   if (const TileStates& states = params.states; states.address != 0) {
     const int offset = states.row_offset(row.batch, row.head, row.q_tile) + tile;
     of_entries = ptx::global_pointer<const uint8_t>(states.address)[offset];
+    if (leaves_out_padding && of_entries == TileStates::kPadded) return TileStates::kAlters;
   }
   if (params.block_mask.address != 0) of_blocks = block_mask_state(params, row, tile);
   return (of_entries & of_blocks & TileStates::kKeeps) |
@@ -57,6 +60,8 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads)
 
   TileGroup* groups = ptx::global_pointer<TileGroup>(params.index.address) +
                       params.index.row_offset(row.batch, row.head, row.q_tile);
+  const bool leaves_out_padding =
+      PaddedRow(params, row.batch, row.head, row.q_tile).may_leave_out_padding();
   int previous = -1;
   int kept = 0;
 #pragma unroll 1
@@ -64,7 +69,8 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads)
     int states[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
-      states[i] = tile_state(params, row, (first + i) * kWarpSize + ptx::lane_index());
+      states[i] =
+          tile_state(params, row, (first + i) * kWarpSize + ptx::lane_index(), leaves_out_padding);
     }
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {

@@ -30,7 +30,7 @@ class Pieces {
 
 template <DataType kType>
 __device__ __forceinline__ uint2 pack(float4 x) {
-  return {ptx::pack<kType>(x.x, x.y), ptx::pack<kType>(x.z, x.w)};
+  return {pack_output<kType>(x.x, x.y), pack_output<kType>(x.z, x.w)};
 }
 
 }  // namespace

@@ -3,9 +3,6 @@
 namespace b200_attn::host {
 namespace {
 
-// A scale that is applied late must stay positive.
-constexpr float kSmallestDeferredScale = 1e-30F;
-
 // How far above a row's maximum a redo sets its reference, as a base-4 logarithm. It leaves room
 // for the lazy rescale's 2^8, for a sum over every key, and for one more doubling.
 float redo_headroom(int64_t kv_len) {
@@ -27,21 +24,35 @@ TensorMapArgs in_windows(TensorMapArgs map) {
   return map;
 }
 
-TensorMapArgs tensor_map(size_t param_offset, const Problem& problem, const TensorView& view,
-                         int64_t heads, int64_t rows, int box_rows) {
+// One of the attention kernel's tensors.
+struct Mapped {
+  TensorView view;
+  int64_t heads, rows;
+  int element_bytes = kElementBytes;
+};
+
+Mapped quantised(uint64_t address, int64_t heads, int64_t rows) {
+  const int64_t head_stride = rows * kEightBitHeadDim;
+  return {{address, heads * head_stride, head_stride, kEightBitHeadDim}, heads, rows, 1};
+}
+
+TensorMapArgs tensor_map(size_t param_offset, const Problem& problem, const Mapped& tensor,
+                         int box_rows) {
+  const auto [view, heads, rows, element_bytes] = tensor;
   // A dimension of size 1 may have any stride, but TMA checks it all the same.
   const auto stride_bytes = [&](int64_t size, int64_t stride) {
-    return static_cast<uint64_t>(size == 1 ? problem.head_dim : stride) * kElementBytes;
+    return static_cast<uint64_t>(size == 1 ? problem.head_dim : stride) * tensor.element_bytes;
   };
   TensorMapArgs map;
   map.param_offset = param_offset;
-  map.dtype = problem.dtype;
+  map.element_bytes = element_bytes;
   map.address = view.address;
   map.sizes = {static_cast<uint64_t>(problem.head_dim), static_cast<uint64_t>(rows),
                static_cast<uint64_t>(heads), static_cast<uint64_t>(problem.batch), 1};
   map.stride_bytes = {stride_bytes(rows, view.row_stride), stride_bytes(heads, view.head_stride),
                       stride_bytes(problem.batch, view.batch_stride), stride_bytes(1, 0)};
-  map.box = {kPanelRowBytes / kElementBytes, static_cast<uint32_t>(box_rows), 1, 1, 1};
+  map.box = {static_cast<uint32_t>(kPanelRowBytes / element_bytes), static_cast<uint32_t>(box_rows),
+             1, 1, 1};
   return problem.packing ? in_windows(map) : map;
 }
 
@@ -50,6 +61,37 @@ bool mask_is_aligned(const MaskView& mask, int run) {
   const int64_t strides = mask.batch_stride | mask.head_stride | mask.row_stride;
   const uint64_t offsets = mask.address | static_cast<uint64_t>(strides * size);
   return mask.key_stride == 1 && offsets % mask_load_bytes(run, static_cast<int>(size)) == 0;
+}
+
+// The mask as [batch, q head, query, key], in boxes of one panel.
+TensorMapArgs mask_map(const Problem& problem, int box_rows) {
+  const MaskView& mask = problem.mask;
+  const int size = entry_bytes(mask.type);
+  const auto wide = [](int64_t value) { return static_cast<uint64_t>(value); };
+  TensorMapArgs map;
+  map.param_offset = offsetof(AttentionParams, mask_map);
+  map.element_bytes = size;
+  map.address = mask.address;
+  map.sizes = {wide(problem.kv_len), wide(problem.q_len), wide(problem.q_heads),
+               wide(problem.batch), 1};
+  map.stride_bytes = {wide(mask.row_stride * size), wide(mask.head_stride * size),
+                      wide(mask.batch_stride * size), 0};
+  map.box = {static_cast<uint32_t>(kPanelRowBytes / size), static_cast<uint32_t>(box_rows), 1, 1,
+             1};
+  return map;
+}
+
+EntryRoute entry_route(const Problem& problem, const Geometry& geometry) {
+  const MaskView& mask = problem.mask;
+  if (!problem.has_attn_mask() || geometry.entry_rows == 0) {
+    return EntryRoute::kDirect;
+  }
+  if (mask.row_stride == 0) {
+    return EntryRoute::kKeyRow;
+  }
+  // A tile of floats would not fit in a slot.
+  return mask.type != MaskType::kFp32 && tma_can_address(mask) ? EntryRoute::kTiles
+                                                               : EntryRoute::kDirect;
 }
 
 }  // namespace
@@ -76,7 +118,6 @@ Launch LaunchBuilder::attention() const {
   params.q_len = p.packing ? kWindowRows : static_cast<int32_t>(p.q_len);
   params.kv_len = p.packing ? kWindowRows : static_cast<int32_t>(p.kv_len);
   params.wrap = p.packing ? kWindowRows : 0;
-  params.scale = p.scale;
   params.log_scale = log_scale_of(p.scale);
   params.scales_first = p.scale > kSmallestDeferredScale ? 0 : 1;
   params.redo_headroom = redo_headroom(p.kv_len);
@@ -85,8 +126,22 @@ Launch LaunchBuilder::attention() const {
   if (p.is_masked()) {
     params.mask = p.mask;
     params.mask_is_aligned = mask_is_aligned(p.mask, geometry.mask_run) ? 1 : 0;
+    params.entry_route = entry_route(p, geometry);
     params.block_mask = p.block_mask;
     params.tile_index = tile_index();
+  }
+
+  Mapped q{p.q, p.q_heads, p.q_len};
+  Mapped k{p.k, p.k_heads, p.kv_len};
+  Mapped v{p.v, p.v_heads, p.kv_len};
+  if (workspace.channels) {
+    params.scales = scales();
+    q = quantised(address_of(workspace.quantised_q), p.q_heads, p.q_len);
+    k = quantised(address_of(workspace.quantised_k), p.k_heads, p.kv_len);
+    // A transposed tile has as many rows as it has keys, so the loader finds it at its first key.
+    static_assert(kEightBitHeadDim == kKeyTile);
+    v = quantised(address_of(workspace.quantised_v), p.v_heads,
+                  ceil_div(p.kv_len, kKeyTile) * kKeyTile);
   }
 
   const int ctas = plan_.schedule.workers * plan_.cluster_size;
@@ -95,12 +150,14 @@ Launch LaunchBuilder::attention() const {
   // The CTAs of a pair each fetch half of the keys, but a paired MMA halves V by its features.
   const int key_rows = kKeyTile / plan_.cluster_size;
   const int value_rows = geometry.pairs_mmas ? kKeyTile : key_rows;
-  launch.tensor_maps = {
-      tensor_map(offsetof(AttentionParams, q_map), p, p.q, p.q_heads, p.q_len, geometry.tile_rows),
-      tensor_map(offsetof(AttentionParams, k_map), p, p.k, p.k_heads, p.kv_len, key_rows),
-      tensor_map(offsetof(AttentionParams, v_map), p, p.v, p.v_heads, p.kv_len, value_rows),
-      tensor_map(offsetof(AttentionParams, out_map), p, p.out, p.q_heads, p.q_len,
-                 geometry.store_rows)};
+  launch.tensor_maps = {tensor_map(offsetof(AttentionParams, q_map), p, q, geometry.tile_rows),
+                        tensor_map(offsetof(AttentionParams, k_map), p, k, key_rows),
+                        tensor_map(offsetof(AttentionParams, v_map), p, v, value_rows),
+                        tensor_map(offsetof(AttentionParams, out_map), p,
+                                   {p.out, p.q_heads, p.q_len}, geometry.store_rows)};
+  if (params.entry_route == EntryRoute::kTiles) {
+    launch.tensor_maps.push_back(mask_map(p, geometry.entry_rows));
+  }
   return launch;
 }
 

@@ -222,11 +222,31 @@ void check_call(const Call& call) {
   }
 }
 
-Features features_of(const Call& call) {
-  const bool is_causal_or_packed = call.causality != Causality::kNone || call.packed.has_value();
-  return {data_type(call.query.dtype), static_cast<int>(call.query.sizes[kFeature]),
-          masking_for(call.mask.has_value(), call.blocks ? call.blocks->rows : 0),
-          tuning_for(call.tuning, is_causal_or_packed, call.query.sizes[kRow])};
+const Kernel& choose_kernel(const Device& device, const Call& call) {
+  const Extents& sizes = call.query.sizes;
+  Demand demand;
+  demand.dtype = data_type(call.query.dtype);
+  demand.head_dim = static_cast<int>(sizes[kFeature]);
+  demand.has_attn_mask = call.mask.has_value();
+  demand.block_rows = call.blocks ? call.blocks->rows : 0;
+  demand.tuning = call.tuning;
+  demand.is_causal_or_packed = call.causality != Causality::kNone || call.packed.has_value();
+  demand.q_len = sizes[kRow];
+  const int64_t k_heads = call.key.sizes[kHead];
+  const int64_t v_heads = call.value.sizes[kHead];
+  if (!call.is_pinned && !call.packed) {
+    const int64_t group =
+        std::max<int64_t>(sizes[kHead] / std::max({k_heads, v_heads, int64_t{1}}), 1);
+    demand.workload = {device.sm_count, sizes[kBatch] * sizes[kHead], call.key.sizes[kRow], group};
+  }
+  MaskKind mask;
+  if (call.mask) {
+    const MaskView view = mask_view(*call.mask);
+    mask = {view.type == MaskType::kBool, view.row_stride != 0, view.head_stride != 0};
+  }
+  const bool is_grouped = std::min(k_heads, v_heads) < sizes[kHead];
+  demand.precision = precision_for(call.precision, mask, is_grouped, call.scale.value_or(1.0));
+  return choose_kernel(device.arch, demand);
 }
 
 bool is_empty(const Call& call) {

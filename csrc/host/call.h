@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "host/kernels.h"
+#include "host/choice.h"
 #include "host/problem.h"
 
 namespace b200_attn::host {
@@ -45,7 +45,9 @@ struct Call {
   std::optional<BlockMask> blocks = std::nullopt;
   // With it, query, key and value are [1, head, total row, feature], and there are no masks.
   std::optional<PackedOffsets> packed = std::nullopt;
-  Tuning tuning = Tuning::kDefault;  // a preference, which the call may not suit
+  Tuning tuning = Tuning::kDefault;         // a preference, which the call may not suit
+  Precision precision = Precision::kExact;  // another
+  bool is_pinned = false;  // to its preferences: no rule about speed picks another kernel
 };
 
 // Keeps the scale finite as a float in units of log2.
@@ -56,8 +58,8 @@ inline constexpr int64_t kMaxBlockSize = int64_t{1} << 30;
 // and each other. Nothing later checks them again.
 void check_call(const Call& call);
 
-// Which kernel the call needs.
-Features features_of(const Call& call);
+// Of a checked call.
+const Kernel& choose_kernel(const Device& device, const Call& call);
 
 // Whether there is no score to compute. Such a call needs no launch and has no Problem.
 bool is_empty(const Call& call);

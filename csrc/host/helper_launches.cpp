@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "host/launch_builder.h"
 
 namespace b200_attn::host {
@@ -15,6 +17,18 @@ TileTable tile_table(uint64_t address, const MaskTiles& tiles, int64_t row_lengt
 int64_t octaves_up_to(int64_t most_tiles) { return ceil_log2(most_tiles + 1); }
 
 }  // namespace
+
+RowBlocks LaunchBuilder::row_blocks(const TensorView& view, int64_t heads, int64_t rows) const {
+  const int64_t blocks = ceil_div(rows, RowBlocks::kBlockRows);
+  return {view.address,
+          view.batch_stride,
+          view.head_stride,
+          view.row_stride,
+          narrow(rows),
+          narrow(problem_.batch * heads * blocks),
+          Divisor(narrow(blocks)),
+          Divisor(narrow(heads))};
+}
 
 TileIndex LaunchBuilder::tile_index() const {
   const MaskTiles tiles = indexed_tiles(problem_);
@@ -36,7 +50,27 @@ Launch LaunchBuilder::classify_mask_tiles() const {
   params.key_tiles = Divisor(narrow(tiles.keys));
   params.query_tiles = Divisor(narrow(tiles.rows));
   params.heads = Divisor(narrow(tiles.heads));
-  return make_launch(helper("classify_mask_tiles"), tiles.count(), kHelperThreads, params);
+  // A CTA takes several tiles once there are more than the GPU can work on at once.
+  constexpr int64_t kCtasPerSm = 8;
+  params.tiles = narrow(tiles.count());
+  params.tiles_per_cta = narrow(std::clamp<int64_t>(tiles.count() / (kCtasPerSm * plan_.sm_count),
+                                                    1, kHelperThreads / kWarpSize));
+  const int64_t ctas = ceil_div(tiles.count(), params.tiles_per_cta);
+  return make_launch(helper("classify_mask_tiles"), ctas, kHelperThreads, params);
+}
+
+Launch LaunchBuilder::bound_scores() const {
+  const Problem& p = problem_;
+  BoundParams params;
+  params.q = row_blocks(p.q, p.q_heads, p.q_len);
+  params.k = row_blocks(p.k, p.k_heads, p.kv_len);
+  params.dtype = p.dtype;
+  params.head_dim = narrow(p.head_dim);
+  params.states_address = address_of(plan_.workspace.tile_states);
+  params.tiles = narrow(attn_mask_tiles(p).count());
+  params.norms_address = address_of(plan_.workspace.norms);
+  return make_launch(helper("bound_scores"), bounding_ctas(p, plan_.sm_count), kHelperThreads,
+                     params);
 }
 
 Launch LaunchBuilder::index_tiles() const {
@@ -44,6 +78,14 @@ Launch LaunchBuilder::index_tiles() const {
   IndexParams params;
   params.states = {
       tile_table(address_of(plan_.workspace.tile_states), attn_mask_tiles(problem_), tiles.keys)};
+  if (plan_.workspace.norms) {
+    params.padding = {problem_.mask,
+                      address_of(plan_.workspace.norms),
+                      narrow(bounding_ctas(problem_, plan_.sm_count)),
+                      narrow(problem_.q_len),
+                      narrow(problem_.kv_len),
+                      problem_.scale};
+  }
   params.block_mask = problem_.block_mask;
   params.index = tile_index();
   params.tickets_address = address_of(plan_.workspace.tickets);

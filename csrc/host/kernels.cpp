@@ -4,7 +4,6 @@
 #include <stdexcept>
 #include <string>
 
-#include "host/problem.h"
 #include "sm100/config.h"
 #include "sm90/config.h"
 
@@ -25,7 +24,8 @@ template <class Config>
 Row attention_row(std::string_view family, std::string_view name) {
   Row row{family, {}};
   row.kernel.name = name;
-  row.kernel.features = {Config::kOutputType, Config::kHeadDim, Config::kMasking, Config::kTuning};
+  row.kernel.features = {Config::kOutputType, Config::kHeadDim, Config::kMasking, Config::kTuning,
+                         Config::kPrecision};
   Geometry& geometry = row.kernel.geometry;
   geometry.threads = Config::kThreads;
   geometry.shared_bytes = Config::kSharedBytes;
@@ -35,6 +35,8 @@ Row attention_row(std::string_view family, std::string_view name) {
   geometry.cta_rows = Config::kQueryTiles * Config::kTileRows;
   geometry.store_rows = Config::kWarpRows;
   geometry.mask_run = Config::Scores::kRun;
+  geometry.entry_rows = Config::kEntrySlots > 0 ? Config::kEntryRows : 0;
+  geometry.interleaves_keys = Config::Scores::kLanesPerRow > 1;
   return row;
 }
 
@@ -47,7 +49,7 @@ Row helper_row(std::string_view name) {
 std::vector<Kernel> read_table() {
   std::vector<Architecture> architectures;
   std::vector<Row> rows;
-#define ARCHITECTURE(arch, family) architectures.push_back({arch, #family});
+#define ARCHITECTURE(arch, family, ...) architectures.push_back({arch, #family});
 #define ATTENTION(family, name, ...) \
   rows.push_back(attention_row<family::Config<Variant<__VA_ARGS__>>>(#family, #name));
 #define HELPER(name) rows.push_back(helper_row(#name));
@@ -82,31 +84,15 @@ const Kernel* find_kernel(int arch, Matches matches) {
   return nullptr;
 }
 
+}  // namespace
+
 const Kernel* find_attention(int arch, const Features& wanted) {
   return find_kernel(arch, [&](const Kernel& kernel) {
     const std::optional<Features>& has = kernel.features;
     return has && has->dtype == wanted.dtype && has->head_dim == wanted.head_dim &&
-           has->masking == wanted.masking && has->tuning == wanted.tuning;
+           has->masking == wanted.masking && has->tuning == wanted.tuning &&
+           has->precision == wanted.precision;
   });
-}
-
-}  // namespace
-
-Masking masking_for(bool has_attn_mask, int64_t block_rows) {
-  if (block_rows % (int64_t{2} * kQueryTile) != 0) {  // neighbouring query tiles may differ
-    return Masking::kSparse;
-  }
-  return has_attn_mask || block_rows != 0 ? Masking::kMasked : Masking::kNone;
-}
-
-Tuning tuning_for(Tuning preferred, bool is_causal_or_packed, int64_t q_len) {
-  constexpr int kCtaRows = sm100::Shape::kStages * sm100::Shape::kTileRows;
-  const bool suits_pairs = !is_causal_or_packed && fills_pairs(ceil_div(q_len, kCtaRows));
-  return preferred == Tuning::kPairs && !suits_pairs ? Tuning::kDefault : preferred;
-}
-
-bool fills_pairs(int64_t ctas_per_head) {
-  return ctas_per_head % 2 == 0 || ctas_per_head > kCtasToHideAnIdleOne;
 }
 
 const std::vector<Kernel>& kernels() {
@@ -117,21 +103,6 @@ const std::vector<Kernel>& kernels() {
 bool is_built_for(int arch) {
   return std::any_of(kernels().begin(), kernels().end(),
                      [&](const Kernel& kernel) { return kernel.arch == arch; });
-}
-
-const Kernel& choose_kernel(int arch, const Features& wanted) {
-  const Kernel* kernel = find_attention(arch, wanted);
-  if (kernel == nullptr && wanted.tuning != Tuning::kDefault) {
-    kernel = find_attention(arch, {wanted.dtype, wanted.head_dim, wanted.masking});
-  }
-  if (kernel == nullptr && wanted.masking == Masking::kSparse) {
-    kernel = find_attention(arch, {wanted.dtype, wanted.head_dim, Masking::kMasked});
-  }
-  if (kernel == nullptr) {
-    throw std::invalid_argument("query has a dtype or head size for which this build has no sm_" +
-                                std::to_string(arch) + " kernel");
-  }
-  return *kernel;
 }
 
 const Kernel& helper_kernel(int arch, std::string_view name) {

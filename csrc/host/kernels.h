@@ -1,4 +1,4 @@
-// The kernels of this build, as variants.def lists them, and the choice among them.
+// The kernels of this build, as variants.def lists them.
 #pragma once
 
 #include <optional>
@@ -15,6 +15,7 @@ struct Features {
   int head_dim = 0;
   Masking masking = Masking::kNone;
   Tuning tuning = Tuning::kDefault;
+  Precision precision = Precision::kExact;
 };
 
 // What the plan needs to know of an attention kernel's Config.
@@ -27,6 +28,8 @@ struct Geometry {
   int cta_rows = 0;         // of Q, that one CTA computes at a time
   int store_rows = 0;       // of the output, in one TMA store
   int mask_run = 0;         // adjacent mask entries that a thread reads at once
+  int entry_rows = 0;       // of the mask, in one TMA load; 0 if it stages no entries
+  bool interleaves_keys = false;  // of quantised V: see helpers/quantise_values.cuh
 };
 
 struct Kernel {
@@ -38,26 +41,12 @@ struct Kernel {
   Geometry geometry;                 // zeros for a helper
 };
 
-// What a call asks of a kernel. `block_rows` is the height of block_mask's blocks, or 0 with none.
-Masking masking_for(bool has_attn_mask, int64_t block_rows);
-
-// `preferred`, unless that does not suit a call with this many queries.
-Tuning tuning_for(Tuning preferred, bool is_causal_or_packed, int64_t q_len);
-
-// A pair of CTAs that shares K and V draws less power, which makes up for one idle CTA in so many.
-inline constexpr int64_t kCtasToHideAnIdleOne = 32;
-
-// Whether the second CTA of a pair is seldom enough idle, where a head has this many CTAs' rows.
-bool fills_pairs(int64_t ctas_per_head);
-
 const std::vector<Kernel>& kernels();
 
 bool is_built_for(int arch);
 
-// A family with no sparse kernel serves such calls with its masked one, and the default stands in
-// for a tuning that has no row. Throws std::invalid_argument if the build has no kernel for the
-// call.
-const Kernel& choose_kernel(int arch, const Features& wanted);
+// Null if the build has no such row.
+const Kernel* find_attention(int arch, const Features& wanted);
 
 const Kernel& helper_kernel(int arch, std::string_view name);
 

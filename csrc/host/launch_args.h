@@ -15,8 +15,8 @@ namespace b200_attn::host {
 // has element strides of 1, no interleave, the 128-byte swizzle and 256-byte L2 promotion, and
 // fills what lies out of bounds with zeros.
 struct TensorMapArgs {
-  size_t param_offset = 0;  // where the 128 encoded bytes belong in Launch::params
-  DataType dtype = DataType::kBf16;
+  size_t param_offset = 0;            // where the 128 encoded bytes belong in Launch::params
+  int element_bytes = kElementBytes;  // 1 or 2; TMA only moves the bits
   uint64_t address = 0;
   std::array<uint64_t, 5> sizes{};
   std::array<uint64_t, 4> stride_bytes{};  // of dimensions 1 to 4

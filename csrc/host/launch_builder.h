@@ -19,10 +19,16 @@ class LaunchBuilder {
   // In helper_launches.cpp.
   [[nodiscard]] Launch reset_tickets() const;
   [[nodiscard]] Launch classify_mask_tiles() const;
+  [[nodiscard]] Launch bound_scores() const;
   [[nodiscard]] Launch index_tiles() const;
   [[nodiscard]] Launch order_entries() const;
   [[nodiscard]] Launch list_sequences() const;
   [[nodiscard]] Launch merge_splits() const;
+
+  // In quantise_launches.cpp.
+  [[nodiscard]] Launch measure_channels() const;
+  [[nodiscard]] Launch finish_channels() const;
+  [[nodiscard]] Launch quantise() const;
 
  private:
   // 0 for a part that the call does not need.
@@ -40,6 +46,10 @@ class LaunchBuilder {
 
   [[nodiscard]] TileIndex tile_index() const;
   [[nodiscard]] LseView lse() const;
+  [[nodiscard]] RowBlocks row_blocks(const TensorView& view, int64_t heads, int64_t rows) const;
+  [[nodiscard]] KeyUse key_use() const;
+  [[nodiscard]] ChannelParams channel_params() const;
+  [[nodiscard]] Scales scales() const;
 
   const Plan& plan_;
   const Problem& problem_;

@@ -8,7 +8,8 @@
 namespace b200_attn::host {
 namespace {
 
-Workspace lay_out_workspace(const Problem& problem, const Schedule& schedule) {
+Workspace lay_out_workspace(const Problem& problem, const Schedule& schedule, int sm_count,
+                            Precision precision) {
   constexpr int64_t kAlignment = 256;
   Workspace workspace;
   const auto add = [&](int64_t count, size_t bytes_each) {
@@ -29,6 +30,9 @@ Workspace lay_out_workspace(const Problem& problem, const Schedule& schedule) {
   if (problem.has_attn_mask()) {
     workspace.tile_states = add(attn_mask_tiles(problem).count(), 1);
   }
+  if (may_leave_out_padding(problem)) {
+    workspace.norms = add(bounding_ctas(problem, sm_count), sizeof(SquaredNorms));
+  }
   if (problem.is_masked()) {
     const MaskTiles tiles = indexed_tiles(problem);
     workspace.tile_index = add(tiles.all_rows() * tiles.groups_in_row(), sizeof(TileGroup));
@@ -38,6 +42,21 @@ Workspace lay_out_workspace(const Problem& problem, const Schedule& schedule) {
   }
   if (problem.packing) {
     workspace.sequences = add(listed_sequences(problem), sizeof(Sequence));
+  }
+  if (precision == Precision::kEightBit) {
+    const int64_t key_tiles = schedule.key_tiles.value;
+    const int64_t queries = problem.batch * problem.q_heads * problem.q_len;
+    const int64_t k_heads = problem.batch * problem.k_heads;
+    const int64_t v_heads = problem.batch * problem.v_heads;
+    const int64_t channels = (k_heads + v_heads) * kEightBitHeadDim;
+    const int64_t runs = ceil_div(key_tiles, measured_run_tiles(problem, sm_count));
+    workspace.channel_ranges = add(channels * runs, sizeof(ChannelRange));
+    workspace.channels = add(channels, sizeof(Channel));
+    workspace.q_scales = add(queries, sizeof(QueryScale));
+    workspace.k_scales = add(k_heads * key_tiles, sizeof(float));
+    workspace.quantised_q = add(queries, kEightBitHeadDim);
+    workspace.quantised_k = add(k_heads * problem.kv_len, kEightBitHeadDim);
+    workspace.quantised_v = add(v_heads * key_tiles * kKeyTile, kEightBitHeadDim);
   }
   return workspace;
 }
@@ -49,15 +68,29 @@ Plan make_plan(const Problem& problem, const Kernel& attention, int sm_count) {
   const int workers = std::max(sm_count / cluster_size, 1);
   const Schedule schedule =
       make_schedule(problem, workers, cluster_size * attention.geometry.cta_rows);
-  return {problem, &attention, cluster_size, schedule, lay_out_workspace(problem, schedule)};
+  return {problem,
+          &attention,
+          sm_count,
+          cluster_size,
+          schedule,
+          lay_out_workspace(problem, schedule, sm_count,
+                            attention.features.value_or(Features{}).precision)};
 }
 
 std::vector<Launch> launches_of(const Plan& plan, uint64_t workspace_address) {
   const LaunchBuilder build(plan, workspace_address);
   const Workspace& needs = plan.workspace;
   std::vector<Launch> launches;
+  if (needs.channels) {
+    launches.push_back(build.measure_channels());
+    launches.push_back(build.finish_channels());
+    launches.push_back(build.quantise());
+  }
   if (needs.tile_states) {
     launches.push_back(build.classify_mask_tiles());
+  }
+  if (needs.norms) {
+    launches.push_back(build.bound_scores());
   }
   // Any of these three also zeroes the tickets.
   if (needs.tile_index) {

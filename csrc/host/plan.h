@@ -20,9 +20,10 @@ struct Workspace {
 
   Part tickets;
   Part partial_out, partial_stats;
-  Part tile_states, tile_index;
+  Part tile_states, norms, tile_index;
   Part order;
   Part sequences;
+  Part channel_ranges, channels, q_scales, k_scales, quantised_q, quantised_k, quantised_v;
   size_t bytes = 0;
 };
 
@@ -30,12 +31,13 @@ struct Workspace {
 struct Plan {
   Problem problem;
   const Kernel* attention = nullptr;
+  int sm_count = 0;
   int cluster_size = 1;
   Schedule schedule;
   Workspace workspace;
 };
 
-// `attention` is the kernel that choose_kernel() gave for the problem's features.
+// `attention` is the kernel that choose_kernel() gave for the problem's call.
 Plan make_plan(const Problem& problem, const Kernel& attention, int sm_count);
 
 // In stream order. `workspace_address` is aligned to 256 bytes.

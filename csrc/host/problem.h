@@ -51,6 +51,9 @@ struct Problem {
   [[nodiscard]] bool is_masked() const { return has_attn_mask() || block_mask.address != 0; }
 };
 
+// A scale that is applied late must stay positive.
+inline constexpr float kSmallestDeferredScale = 1e-30F;
+
 // Limit on batch * q_heads * ceil(q_len / 128), so that work is indexed in 32 bits.
 inline constexpr int64_t kMaxQueryTiles = int64_t{1} << 30;
 inline constexpr int64_t kMaxMaskTiles = (int64_t{1} << 31) - 1;
@@ -74,7 +77,15 @@ struct MaskTiles {
 MaskTiles attn_mask_tiles(const Problem& problem);
 MaskTiles indexed_tiles(const Problem& problem);  // of attn_mask and block_mask together
 
+// Whether the call looks for tiles of finite padding to leave out: see helpers/padding.cuh.
+bool may_leave_out_padding(const Problem& problem);
+int64_t bounding_ctas(const Problem& problem, int sm_count);  // the grid of bound_scores
+
+// How many tiles of K or V each CTA of measure_channels reads.
+int64_t measured_run_tiles(const Problem& problem, int sm_count);
+
 // Whether TMA can address the view in place. The stride of a dimension of size 1 is ignored.
 bool tma_can_address(const TensorView& view, int64_t batch, int64_t heads, int64_t rows);
+bool tma_can_address(const MaskView& mask);
 
 }  // namespace b200_attn::host

@@ -6,9 +6,8 @@
 namespace b200_attn::host {
 namespace {
 
-// Splitting adds a kernel and a trip through memory, which together take about as long as this
-// many key tiles.
-constexpr int64_t kSplitCostTiles = 8;
+// A pair of CTAs that shares K and V draws less power, which makes up for one idle CTA in so many.
+constexpr int64_t kCtasToHideAnIdleOne = 32;
 // Smaller shares would spend their time on loading Q and storing O.
 constexpr int64_t kMinShareTiles = 4;
 
@@ -71,6 +70,10 @@ int32_t packed_entries_bound(const Problem& problem, int64_t item_rows) {
 
 }  // namespace
 
+bool fills_pairs(int64_t ctas_per_head) {
+  return ctas_per_head % 2 == 0 || ctas_per_head > kCtasToHideAnIdleOne;
+}
+
 // A pair loses when one of the two is idle too often: through a head's odd last query tile, on the
 // other's causal diagonal, or on tiles that only the other keeps.
 int choose_cluster_size(const Problem& problem, const Geometry& geometry, int sm_count) {
@@ -79,7 +82,13 @@ int choose_cluster_size(const Problem& problem, const Geometry& geometry, int sm
   }
   const int64_t sequences = problem.packing ? std::max<int64_t>(problem.packing->sequences, 1) : 1;
   const int64_t query_tiles = ceil_div(problem.q_len, sequences * geometry.tile_rows);
-  bool pays = fills_pairs(query_tiles);
+  // In a short call, the idle CTAs must not add a wave either.
+  const auto waves = [&](int64_t ctas_per_head) {
+    return ceil_div(problem.batch * problem.q_heads * ctas_per_head, sm_count);
+  };
+  const int64_t alone = waves(query_tiles);
+  bool pays = fills_pairs(query_tiles) &&
+              (alone > kSortedWaves || waves(query_tiles + query_tiles % 2) == alone);
   if (problem.diagonal) {
     pays = query_tiles / 2 > kCtasToHideAnIdleOne;
   } else if (problem.packing) {  // any sequence may have an odd number

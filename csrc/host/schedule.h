@@ -8,6 +8,13 @@
 
 namespace b200_attn::host {
 
+// Splitting adds a kernel and a trip through memory, which together take about as long as this
+// many key tiles.
+inline constexpr int64_t kSplitCostTiles = 8;
+
+// Whether the second CTA of a pair is seldom enough idle, where a head has this many CTAs' rows.
+bool fills_pairs(int64_t ctas_per_head);
+
 // How many CTAs make one worker.
 int choose_cluster_size(const Problem& problem, const Geometry& geometry, int sm_count);
 

@@ -16,12 +16,13 @@ namespace b200_attn::ptx {
 // Whose stores a wait must make visible.
 enum class Scope { kCta, kCluster };
 
+// A time limit costs three instructions, so the first try, which usually passes, has none.
 // clang-format off
 #define B200_ATTN_WAIT(scope, time_limit) asm volatile( \
     "{\n" \
     ".reg .pred p;\n" \
     ".reg .b32 ticks, now;\n" \
-    "mbarrier.try_wait.parity" scope ".shared::cta.b64 p, [%0], %1" time_limit ";\n" \
+    "mbarrier.try_wait.parity" scope ".shared::cta.b64 p, [%0], %1;\n" \
     "@p bra DONE;\n" \
     "mov.b32 ticks, 0;\n" \
     "RETRY:\n" \

@@ -26,6 +26,11 @@ __device__ __forceinline__ bool any_lane(bool condition) {
   return __any_sync(kAllLanes, condition) != 0;
 }
 
+// Of numbers that are neither negative nor NaN, whose order is that of their bits.
+__device__ __forceinline__ float largest_in_warp(float value) {
+  return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(value)));
+}
+
 // True in one lane of a converged warp, and always in the same one.
 __device__ __forceinline__ bool elect_one() {
   uint32_t elected;
@@ -85,6 +90,9 @@ __device__ __forceinline__ void fence_proxy_async() {
 __device__ __forceinline__ void follow_previous_kernel() {
   asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
 }
+
+// The compiler must have this value ready here.
+__device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(value)); }
 
 // ptxas moves arithmetic across any instruction of a basic block, even a volatile one. This ends
 // the block with a loop that is never entered, so nothing that uses `gate` can rise above it. The

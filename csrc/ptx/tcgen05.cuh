@@ -64,43 +64,55 @@ __device__ __forceinline__ void tcgen05_commit(Mbarrier& barrier) {
   }
 }
 
-// An operand's format in the instruction descriptor of kind::f16.
+// An operand's format in the instruction descriptor of its kind of MMA.
 template <DataType kType>
 constexpr uint32_t operand_format() {
-  static_assert(kType == DataType::kFp16 || kType == DataType::kBf16);
-  return kType == DataType::kBf16 ? 1 : 0;
+  return kType == DataType::kBf16 || kType == DataType::kInt8 ? 1 : 0;
 }
 
-// For an fp32 D[kM, kN] (PTX ISA, "Instruction descriptor"). kTransposeB is for a b whose N index
-// is contiguous.
+// For D[kM, kN], which is of int32 for INT8 operands, and otherwise of fp32 (PTX ISA, "Instruction
+// descriptor"). kTransposeB is for a b whose N index is contiguous.
 template <DataType kTypeA, DataType kTypeB, int kM, int kN, bool kTransposeB>
 inline constexpr uint32_t kInstructionDescriptor =
-    1U << 4 | operand_format<kTypeA>() << 7 | operand_format<kTypeB>() << 10 |
-    uint32_t{kTransposeB} << 16 | uint32_t{kN / 8} << 17 | uint32_t{kM / 16} << 24;
+    (kTypeA == DataType::kInt8 ? 2U : 1U) << 4 | operand_format<kTypeA>() << 7 |
+    operand_format<kTypeB>() << 10 | uint32_t{kTransposeB} << 16 | uint32_t{kN / 8} << 17 |
+    uint32_t{kM / 16} << 24;
 
-// d = (accumulate ? d : 0) + a[128, 16] b[16, N], with a and b described in shared memory. One
-// thread issues it. In a pair, each CTA has 128 rows of a and of d, and half of b's N columns, all
-// at the same addresses.
-template <int kCtas>
+// clang-format off
+#define B200_ATTN_MMA(kind, a_operand, a_constraint) asm volatile( \
+    "{ .reg .pred p; setp.ne.b32 p, %4, 0;\n" \
+    "tcgen05.mma.cta_group::%5.kind::" kind " [%0], " a_operand ", %2, %3, p; }" \
+    :: "r"(d), a_constraint(a), "l"(b), "r"(instruction), "r"(int{accumulate}), "n"(kCtas) \
+    : "memory")
+// clang-format on
+
+// d = (accumulate ? d : 0) + a[128, K] b[K, N], with a and b described in shared memory. K is 32
+// bytes of kType. One thread issues it. In a pair, each CTA has 128 rows of a and of d, and half of
+// b's N columns, all at the same addresses.
+template <int kCtas, DataType kType>
 __device__ __forceinline__ void tcgen05_mma(uint32_t d, uint64_t a, uint64_t b,
                                             uint32_t instruction, bool accumulate) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %4, 0;\n"
-      "tcgen05.mma.cta_group::%5.kind::f16 [%0], %1, %2, %3, p; }" ::"r"(d),
-      "l"(a), "l"(b), "r"(instruction), "r"(int{accumulate}), "n"(kCtas)
-      : "memory");
+  if constexpr (kType == DataType::kInt8) {
+    B200_ATTN_MMA("i8", "%1", "l");
+  } else {
+    static_assert(kType == DataType::kBf16 || kType == DataType::kFp16);
+    B200_ATTN_MMA("f16", "%1", "l");
+  }
 }
 
-// The same with a in TMEM, two elements to a column.
-template <int kCtas>
+// The same with a in TMEM, four bytes to a column.
+template <int kCtas, DataType kType>
 __device__ __forceinline__ void tcgen05_mma_from_tmem(uint32_t d, uint32_t a, uint64_t b,
                                                       uint32_t instruction, bool accumulate) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %4, 0;\n"
-      "tcgen05.mma.cta_group::%5.kind::f16 [%0], [%1], %2, %3, p; }" ::"r"(d),
-      "r"(a), "l"(b), "r"(instruction), "r"(int{accumulate}), "n"(kCtas)
-      : "memory");
+  if constexpr (kType == DataType::kE4m3) {
+    B200_ATTN_MMA("f8f6f4", "[%1]", "r");
+  } else {
+    static_assert(kType == DataType::kBf16 || kType == DataType::kFp16);
+    B200_ATTN_MMA("f16", "[%1]", "r");
+  }
 }
+
+#undef B200_ATTN_MMA
 
 // clang-format off
 #define B200_ATTN_R8(c, i) c(r[i]), c(r[i + 1]), c(r[i + 2]), c(r[i + 3]), \

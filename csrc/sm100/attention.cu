@@ -10,6 +10,7 @@
 #include "common/load.cuh"
 #include "common/scheduler.cuh"
 #include "sm100/correction.cuh"
+#include "sm100/eight_bit_softmax.cuh"
 #include "sm100/mma.cuh"
 #include "sm100/softmax.cuh"
 #include "sm100/storage.cuh"
@@ -27,6 +28,8 @@ using Built =
            kIsSm103>;
 using Shared = Storage<Built>;
 static_assert(sizeof(Shared) == Built::kSharedBytes);
+using BuiltSoftmax =
+    std::conditional_t<Built::kIsEightBit, EightBitSoftmaxWarp<Built>, SoftmaxWarp<Built>>;
 
 extern "C" __global__ void __launch_bounds__(Built::kThreads, 1)
     B200_ATTN_KERNEL(const __grid_constant__ AttentionParams params) {
@@ -57,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(Built::kThreads, 1)
   };
   if (warp < Built::kFirstCorrectionWarp) {
     ptx::setmaxnreg_inc<Built::kSoftmaxRegisters>();
-    run(SoftmaxWarp<Built>(params, storage, tmem, warp));
+    run(BuiltSoftmax(params, storage, tmem, warp));
   } else if (warp < Built::kMmaWarp) {
     ptx::setmaxnreg_dec<Built::kCorrectionRegisters>();
     run(CorrectionWarp<Built>(params, storage, tmem, warp));

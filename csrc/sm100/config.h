@@ -27,6 +27,7 @@ struct Shape {
   static constexpr int kStages = 2;  // tiles of scores under way, each with its own O
   static constexpr int kTileRows = kQueryTile;
   static constexpr int kWarpRows = kWarpSize;
+  static constexpr int kGroupRows = kQueryTile;
 
   // A warpgroup of softmax warps for each stage, one of correction warps, and one for the rest.
   static constexpr int kGroupWarps = kWarpgroupSize / kWarpSize;
@@ -42,9 +43,6 @@ struct Shape {
   static constexpr int kCorrectionRegisters = 80;
   static constexpr int kOtherRegisters = 48;
   static_assert(2 * kSoftmaxRegisters + kCorrectionRegisters + kOtherRegisters <= 4 * 128);
-
-  // PV starts once this many of a tile's keys have their P.
-  static constexpr int kEarlyKeys = 96;
 };
 
 // sm_103's exponential unit is twice as fast, and its loads from tensor memory can take a maximum.
@@ -53,11 +51,15 @@ struct Config : Variant, Shape {
   using Variant::kHeadDim;
 
   // The stages are two query tiles over the same key tiles, or one over alternate key tiles.
-  static constexpr bool kSharesQuery = Variant::kMasking == Masking::kSparse;
+  static constexpr bool kSharesQuery =
+      Variant::kMasking == Masking::kSparse || Variant::kTuning == Tuning::kNarrow;
   static constexpr int kQueryTiles = kSharesQuery ? 1 : kStages;  // for each CTA
   static constexpr int kQuerySlots = kQueryTiles;
   static B200_ATTN_HOST_DEVICE constexpr int query_tile_of(int stage) {
     return kSharesQuery ? 0 : stage;
+  }
+  static B200_ATTN_HOST_DEVICE constexpr int group_row(int stage) {
+    return query_tile_of(stage) * kGroupRows;
   }
 
   // Two CTAs may share each MMA. Each then has its own query tiles, and half of each key tile.
@@ -65,18 +67,28 @@ struct Config : Variant, Shape {
   static constexpr int kMaxCluster = kPairsMmas ? 2 : 1;
   static_assert(!kPairsMmas || (kHeadDim == 128 && !Variant::kMasked));
 
+  // PV starts once this many of a tile's keys have their P.
+  static constexpr int kEarlyKeys = Variant::kIsEightBit ? 64 : 96;
+
+  // For each stage: see staged_entries.cuh. 16-bit operands at head size 128 leave no room.
+  static constexpr int kEntrySlots = Variant::kMasked && Variant::kKeyRowBytes == 128 ? 1 : 0;
+  static constexpr int kEntryRows = Variant::kIsEightBit ? 8 : kGroupRows;
+
   // Stages with key tiles of their own use the ring out of order, and need a fourth slot for that.
-  static constexpr int kRingSlots = kMaxCluster * (kHeadDim == 64 ? 10 : (kSharesQuery ? 4 : 3));
+  static constexpr int kRingSlots = Variant::kKeyRowBytes == 256
+                                        ? kMaxCluster * (kSharesQuery ? 4 : 3)
+                                        : (Variant::kMasked || Variant::kIsEightBit ? 6 : 10);
 
   // What a softmax warp hands over for each row at the end of an item: see Storage::totals.
   static constexpr int kTotalFloats = kSharesQuery ? 2 : 1;
 
-  // Q and O; a factor and a total for each row of each stage; the ring; and a kilobyte for the
-  // rest.
+  // Q and O; a factor and a total for each row of each stage; the ring; the mask's entries; and a
+  // kilobyte for the rest.
   static constexpr int kSharedBytes =
       kQueryTiles * kTileRows * (Variant::kQueryRowBytes + Variant::kOutputRowBytes) +
       kStages * kTileRows * (1 + kTotalFloats) * int{sizeof(float)} +
-      kRingSlots * (kKeyTile / kMaxCluster) * Variant::kKeyRowBytes + 1024;
+      kRingSlots * (kKeyTile / kMaxCluster) * Variant::kKeyRowBytes +
+      kEntrySlots * kStages * kEntryRows * kKeyTile * kElementBytes + 1024;
   static_assert(kSharedBytes <= kMaxSharedBytes);
 
   // See TileNote. Here every warp has time to follow a mask's index while it waits for an MMA.

@@ -3,8 +3,10 @@
 #pragma once
 
 #include "common/cluster.cuh"
+#include "common/eight_bit.cuh"
 #include "common/results.cuh"
 #include "ptx/shared.cuh"
+#include "sm100/output.cuh"
 #include "sm100/stage_walk.cuh"
 #include "sm100/storage.cuh"
 
@@ -58,20 +60,8 @@ class CorrectionWarp {
     StageBarriers& barriers = storage_.stages[stage];
     acquire_tmem(barriers.factors_full, tile_parity_);
     const float factor = storage_.factors[stage][stage_row()];
-    if (ptx::any_lane(factor != 1.0F)) rescale(stage, factor);
+    if (ptx::any_lane(factor != 1.0F)) rescale_o<Config::kHeadDim, kChunk>(tmem_, stage, factor);
     release_to_mma<Config>(barriers.p_early);
-  }
-
-  __device__ __forceinline__ void load_scaled(float (&o)[kChunk], int stage, int feature,
-                                              float factor) const {
-    ptx::tcgen05_ld_x32(o, tmem_.o(stage, feature));
-    ptx::tcgen05_wait_ld();
-#pragma unroll
-    for (int i = 0; i < kChunk; i += 2) {
-      const float2 pair = ptx::mul({o[i], o[i + 1]}, ptx::both(factor));
-      o[i] = pair.x;
-      o[i + 1] = pair.y;
-    }
   }
 
   // In halves, since a second whole chunk does not fit in the registers.
@@ -87,22 +77,6 @@ class CorrectionWarp {
     }
   }
 
-  __device__ __forceinline__ void rescale(int stage, float factor) const {
-#pragma unroll 1
-    for (int feature = 0; feature < Config::kHeadDim; feature += kChunk) {
-      float o[kChunk];
-      load_scaled(o, stage, feature, factor);
-#pragma unroll
-      for (int first = 0; first < kChunk; first += 16) {
-        uint32_t bits[16];
-#pragma unroll
-        for (int i = 0; i < 16; ++i) bits[i] = __float_as_uint(o[first + i]);
-        ptx::tcgen05_st_x16(tmem_.o(stage, feature + first), bits);
-      }
-      ptx::tcgen05_wait_st();  // before the next chunk overwrites the registers being stored
-    }
-  }
-
   __device__ __forceinline__ void finish(int stage, const Work& work, OverflowProbe& probe) const {
     StageBarriers& barriers = storage_.stages[stage];
     barriers.totals_full.wait(item_parity_);
@@ -115,7 +89,7 @@ class CorrectionWarp {
 #pragma unroll 1
     for (int feature = 0; feature < Config::kHeadDim; feature += kChunk) {
       float out[kChunk];
-      load_scaled(out, stage, feature, inverse);
+      load_scaled_o(out, tmem_, stage, feature, inverse);
       // The next item's first PV may now overwrite O.
       if (feature + kChunk == Config::kHeadDim) release_to_mma<Config>(barriers.p_early);
       put_chunk(work, stage, feature, out, inverse != 0.0F, probe);
@@ -134,7 +108,7 @@ class CorrectionWarp {
 #pragma unroll 1
     for (int feature = 0; feature < Config::kHeadDim; feature += kChunk) {
       float out[kChunk];
-      load_scaled(out, 0, feature, weights[0]);
+      load_scaled_o(out, tmem_, 0, feature, weights[0]);
       add_scaled(out, 1, feature, weights[1]);
       if (feature + kChunk == Config::kHeadDim) {
         for (StageBarriers& barriers : storage_.stages) release_to_mma<Config>(barriers.p_early);
@@ -174,14 +148,24 @@ class CorrectionWarp {
   __device__ __forceinline__ void put_chunk(const Work& work, int q_tile, int feature,
                                             float (&out)[kChunk], bool has_keys,
                                             OverflowProbe& probe) const {
+    if constexpr (Config::kIsEightBit) {
+      const ChannelPair* channels = value_channels(params_, work) + feature / 2;
+#pragma unroll
+      for (int i = 0; i < kChunk; i += 2) {
+        const ChannelPair pair = channels[i / 2];
+        pair.restore(out[i], out[i + 1]);
+      }
+    }
 #pragma unroll
     for (float& value : out) value = has_keys ? value : 0.0F;
 #pragma unroll
     for (int i = 0; i < kChunk; i += 2) probe.show(out[i], out[i + 1]);
-    if (work.slot == kWhole) {
-      write_chunk(q_tile, feature, out);
-    } else {
+    if (work.slot != kWhole) {
       store_partial(work, item_row(q_tile) + stage_row(), feature, out);
+    } else if (ptx::any_lane(probe.overflowed())) {
+      write_chunk<pack_output<Config::kOutputType>>(q_tile, feature, out);
+    } else {
+      write_chunk<ptx::pack_finite<Config::kOutputType>>(q_tile, feature, out);
     }
   }
 
@@ -190,6 +174,7 @@ class CorrectionWarp {
     WarpStore::send(params_, work, item_row(q_tile) + warp_row_, storage_.out[q_tile], warp_row_);
   }
 
+  template <uint32_t kPack(float, float)>
   __device__ __forceinline__ void write_chunk(int q_tile, int feature,
                                               const float (&out)[kChunk]) const {
     constexpr int kCols = Storage<Config>::OutputTile::kChunkCols;
@@ -198,7 +183,7 @@ class CorrectionWarp {
       uint32_t packed[kCols / 2];
 #pragma unroll
       for (int i = 0; i < kCols; i += 2) {
-        packed[i / 2] = ptx::pack<Config::kOutputType>(out[first + i], out[first + i + 1]);
+        packed[i / 2] = kPack(out[first + i], out[first + i + 1]);
       }
       ptx::st_shared_v4(storage_.out[q_tile].chunk_address(stage_row(), (feature + first) / kCols),
                         packed);

@@ -56,7 +56,8 @@ class MmaIssuer {
   using Stream = TileStream<Config>;
   using Position = RingPosition<Config::kRingSlots>;
   static constexpr int kLastStage = Config::kStages - 1;
-  static constexpr int kStep = 16;  // of the reduction, in one MMA
+  static constexpr int kStep =
+      32 / Element<Config::kKeyType>::kBytes;  // of the reduction, in one MMA
   static constexpr int kCtas = Config::kMaxCluster;
   static constexpr int kRows = kCtas * kQueryTile;  // of one MMA
 
@@ -133,8 +134,8 @@ class MmaIssuer {
     in_one_lane([&] {
 #pragma unroll
       for (int step = 0; step < Config::kHeadDim / kStep; ++step) {
-        ptx::tcgen05_mma<kCtas>(tmem_.s(stage, 0), queries.along_cols(step), keys.along_cols(step),
-                                kInstruction, step > 0);
+        ptx::tcgen05_mma<kCtas, Config::kQueryType>(tmem_.s(stage, 0), queries.along_cols(step),
+                                                    keys.along_cols(step), kInstruction, step > 0);
       }
       commit(storage_.stages[stage].s_full);
       if (tiles.ends_item() && is_last_user(stage, kSharesQuery)) {
@@ -163,13 +164,16 @@ class MmaIssuer {
   __device__ __forceinline__ void multiply_keys(int stage, Position v, bool has_o) const {
     constexpr uint32_t kInstruction =
         ptx::kInstructionDescriptor<Config::kProbabilityType, Config::kValueType, kRows,
-                                    Config::kHeadDim, true>;
+                                    Config::kHeadDim, !Config::kIsEightBit>;
     const Operand values(storage_.values(), v.slot());
 #pragma unroll
     for (int key = kBegin; key < kEnd; key += kStep) {
-      ptx::tcgen05_mma_from_tmem<kCtas>(tmem_.o(stage, 0), tmem_.p(stage, key),
-                                        values.along_rows(key / kStep), kInstruction,
-                                        has_o || key > kBegin);
+      // Quantised V has been transposed.
+      const uint64_t b =
+          Config::kIsEightBit ? values.along_cols(key / kStep) : values.along_rows(key / kStep);
+      ptx::tcgen05_mma_from_tmem<kCtas, Config::kProbabilityType>(
+          tmem_.o(stage, 0), tmem_.p<Config::kProbabilityType>(stage, key), b, kInstruction,
+          has_o || key > kBegin);
     }
   }
 

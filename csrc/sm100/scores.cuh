@@ -34,13 +34,18 @@ class ScoreLoader {
   }
 
   __device__ __forceinline__ void load_with_entries(Scores& s, const TileMask<Config>& mask) {
-    if (params_.mask_is_aligned == 0 || mask.first_key() + kKeyTile > params_.kv_len) {
+    // A kernel that stages entries takes aligned halves that way, and needs no fetch for them.
+    constexpr bool kFetchesHalves = Config::kEntrySlots == 0;
+    const MaskType type = params_.mask.type;
+    const bool can_fetch = kFetchesHalves || type == MaskType::kBool || type == MaskType::kFp32;
+    if (!can_fetch || params_.mask_is_aligned == 0 ||
+        mask.first_key() + kKeyTile > params_.kv_len) {
       wait();
       combine_in_place(mask);
       load_all(s);
-    } else if (params_.mask.type == MaskType::kBool) {
+    } else if (type == MaskType::kBool) {
       fetch_then_combine<uint8_t>(s, mask);
-    } else if (params_.mask.type == MaskType::kFp32) {
+    } else if (!kFetchesHalves || type == MaskType::kFp32) {
       fetch_then_combine<float>(s, mask);
     } else {
       fetch_then_combine<uint16_t>(s, mask);

@@ -1,7 +1,7 @@
 // The key tiles of one stage.
 //
 // Usually the stages are two query tiles, and both visit every tile that the CTA loads. In a sparse
-// kernel they are one query tile twice, and take its key tiles alternately.
+// or a narrow kernel they are one query tile twice, and take its key tiles alternately.
 #pragma once
 
 #include <type_traits>
@@ -10,6 +10,7 @@
 
 namespace b200_attn::sm100 {
 
+template <class Walk>
 class AlternateWalk {
  public:
   __device__ __forceinline__ void start(const AttentionParams& params, const Piece& piece,
@@ -22,11 +23,12 @@ class AlternateWalk {
   __device__ __forceinline__ TileKind kind() const { return walk_.kind(); }
 
  private:
-  EvenWalk walk_;
+  Walk walk_;
 };
 
 // Both stages' walks have the same length.
 template <class Config>
-using StageWalk = std::conditional_t<Config::kSharesQuery, AlternateWalk, TileWalk<Config>>;
+using StageWalk =
+    std::conditional_t<Config::kSharesQuery, AlternateWalk<TileWalk<Config>>, TileWalk<Config>>;
 
 }  // namespace b200_attn::sm100

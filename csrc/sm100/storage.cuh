@@ -2,14 +2,17 @@
 #pragma once
 
 #include "common/pipeline.cuh"
+#include "common/staged_entries.cuh"
 #include "common/tiles.cuh"
 #include "common/work_queue.cuh"
 #include "ptx/tcgen05.cuh"
 #include "sm100/config.h"
+#include "sm100/stage_walk.cuh"
 
 namespace b200_attn::sm100 {
 
 // Row r of a stage lies in lane r. P, two keys to a column, overwrites the first half of its S.
+// In an 8-bit kernel it has four keys to a column, and takes a quarter.
 //
 //   column  0        64       128      192      256               384               512
 //           | S0              | S1              | O0              | O1              |
@@ -29,7 +32,10 @@ class TensorMemory {
   __device__ __forceinline__ uint32_t s(int stage, int key) const {
     return base_ + stage * kKeyTile + key;
   }
-  __device__ __forceinline__ uint32_t p(int stage, int key) const { return s(stage, key / 2); }
+  template <DataType kType>
+  __device__ __forceinline__ uint32_t p(int stage, int key) const {
+    return s(stage, key * Element<kType>::kBytes / 4);
+  }
   __device__ __forceinline__ uint32_t o(int stage, int feature) const {
     return base_ + kCols / 2 + stage * (kCols / 4) + feature;
   }
@@ -93,7 +99,8 @@ struct StageBarriers {
 };
 
 template <class Config>
-struct Storage {
+struct Storage : EntrySlots<Config> {
+  using GroupWalk = StageWalk<Config>;
   using QueryTile = Tile<Config::kQueryType, kQueryTile, Config::kHeadDim>;
   using OutputTile = Tile<Config::kOutputType, kQueryTile, Config::kHeadDim>;
   using KeyTile = Tile<Config::kKeyType, kKeyTile / Config::kMaxCluster, Config::kHeadDim>;
@@ -104,6 +111,9 @@ struct Storage {
     q_ring.init(1);
     kv_ring.init(1);
     for (StageBarriers& barriers : stages) barriers.init(Config::kMaxCluster);
+    if constexpr (Config::kEntrySlots > 0) {
+      for (auto& ring : entry_rings) ring.init(Config::kGroupWarps);
+    }
     queue.init(issues_mmas ? Config::kReaderWarps : Config::kReaderWarps - 1);
   }
 
@@ -126,6 +136,7 @@ struct Storage {
   RingBarriers<Config::kQuerySlots> q_ring;
   RingBarriers<Config::kRingSlots> kv_ring;
   StageBarriers stages[Config::kStages];
+  EntryBarriers<Config> entry_rings[kEntryRings];
   WorkQueue queue;
   uint32_t tmem_base;
 };

@@ -10,6 +10,7 @@
 #include "common/load.cuh"
 #include "common/scheduler.cuh"
 #include "sm90/consumer.cuh"
+#include "sm90/eight_bit_consumer.cuh"
 #include "sm90/storage.cuh"
 
 namespace b200_attn::sm90 {
@@ -18,6 +19,8 @@ using Built =
     Config<Variant<B200_ATTN_OPERANDS, B200_ATTN_HEAD_DIM, B200_ATTN_MASKING, B200_ATTN_TUNING>>;
 using Shared = Storage<Built>;
 static_assert(sizeof(Shared) == Built::kSharedBytes);
+using BuiltConsumer =
+    std::conditional_t<Built::kIsEightBit, EightBitConsumer<Built>, Consumer<Built>>;
 
 extern "C" __global__ void __launch_bounds__(Built::kThreads, 1)
     B200_ATTN_KERNEL(const __grid_constant__ AttentionParams params) {
@@ -30,6 +33,7 @@ extern "C" __global__ void __launch_bounds__(Built::kThreads, 1)
     storage.init(params.cluster_size);
     ptx::fence_mbarrier_init();
   }
+  write_constants(storage);
   worker_sync<Built>();
   ptx::follow_previous_kernel();
 
@@ -40,7 +44,7 @@ extern "C" __global__ void __launch_bounds__(Built::kThreads, 1)
   };
   if (warp < Built::kConsumerWarps) {
     ptx::setmaxnreg_inc<Built::kConsumerRegisters>();
-    run(Consumer<Built>(params, storage, warp));
+    run(BuiltConsumer(params, storage, warp));
   } else {
     ptx::setmaxnreg_dec<Built::kLoaderRegisters>();
     if (warp == Built::kKeyLoaderWarp) {

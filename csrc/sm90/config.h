@@ -22,9 +22,9 @@ struct ScoreLayout {
 };
 
 // At head size 64 a tile's softmax takes longer than its products, and a third warpgroup fills the
-// gap. It leaves no registers for a mask's entries.
-constexpr int consumer_groups(int head_dim, bool masked) {
-  return head_dim == 64 && !masked ? 3 : 2;
+// gap. It leaves no registers for a mask's entries, and some lengths fit its 192 rows badly.
+constexpr int consumer_groups(int head_dim, bool masked, Tuning tuning) {
+  return head_dim == 64 && !masked && tuning != Tuning::kNarrow ? 3 : 2;
 }
 
 // What depends on the number of consumer warpgroups alone.
@@ -37,6 +37,8 @@ struct Shape {
   static constexpr int kGroupRows = 64;
   static constexpr int kTileRows = kGroups * kGroupRows;
   static constexpr int kQueryTiles = 1;  // for each CTA
+  static constexpr bool kSharesQuery = false;
+  static B200_ATTN_HOST_DEVICE constexpr int group_row(int group) { return group * kGroupRows; }
 
   // The consumer warpgroups, then one with the three loader warps and the scheduler.
   static constexpr int kConsumerWarps = kTileRows / kWarpRows;
@@ -58,7 +60,8 @@ struct Shape {
 };
 
 template <class Variant>
-struct Config : Variant, Shape<consumer_groups(Variant::kHeadDim, Variant::kMasked)> {
+struct Config : Variant,
+                Shape<consumer_groups(Variant::kHeadDim, Variant::kMasked, Variant::kTuning)> {
   using Variant::kHeadDim;
   using Variant::kMasked;
 
@@ -66,13 +69,20 @@ struct Config : Variant, Shape<consumer_groups(Variant::kHeadDim, Variant::kMask
   static constexpr int kMaxCluster = Variant::kTuning == Tuning::kSingle ? 1 : 2;
   static constexpr bool kPairsMmas = false;
 
-  static constexpr int kRingSlots = kHeadDim == 128 ? 4 : 8;
+  static constexpr int kRingSlots = Variant::kKeyRowBytes == 256 ? 4 : 8;
+  // An 8-bit kernel keeps eight constant rows after each tile: see eight_bit_consumer.cuh.
+  static constexpr int kSlotRows = kKeyTile + (Variant::kIsEightBit ? 8 : 0);
 
-  // Q, O, the ring, and a kilobyte for the barriers.
+  // For each warpgroup: see staged_entries.cuh.
+  static constexpr int kEntrySlots = kMasked ? 256 / Variant::kKeyRowBytes : 0;
+  static constexpr int kEntryRows = Variant::kIsEightBit ? 8 : Config::kGroupRows;
+
+  // Q, O, the ring, the mask's entries, and a kilobyte for the barriers.
   static constexpr int kSharedBytes =
       Config::kTileRows *
           (Config::kQuerySlots * Variant::kQueryRowBytes + Variant::kOutputRowBytes) +
-      kRingSlots * kKeyTile * Variant::kKeyRowBytes + 1024;
+      kRingSlots * kSlotRows * Variant::kKeyRowBytes +
+      kEntrySlots * Config::kGroups * kEntryRows * kKeyTile * kElementBytes + 1024;
   static_assert(Variant::kMasking != Masking::kSparse, "a CTA has one query tile in any case");
   static_assert(kSharedBytes <= kMaxSharedBytes);
   static_assert(!kMasked || Config::kTileRows == kQueryTile, "masks are indexed by such tiles");
@@ -82,8 +92,11 @@ struct Config : Variant, Shape<consumer_groups(Variant::kHeadDim, Variant::kMask
 
   static constexpr bool kAddsEntriesOnLoad = false;  // see TileMask::apply
 
-  // At least this many of a thread's exponentials come before the wait for PV; ptxas adds some.
-  static constexpr int kValuesUnderPv = kHeadDim == 128 ? 16 : 4;
+  // This many of a thread's exponentials come before the wait for PV, each in a register of its
+  // own. With 16 at head size 128, the next QK is late and an H200 needs 4% more cycles.
+  static constexpr int kValuesUnderPv = kHeadDim == 128 ? 24 : (Config::kGroups == 2 ? 12 : 4);
+  // An item's first tile spends most of PV's time on its maximum.
+  static constexpr int kFirstValuesUnderPv = Config::kGroups == 2 ? 8 : 4;
 
   static B200_ATTN_HOST_DEVICE constexpr bool uses_polynomial(int /*value*/) { return false; }
 };

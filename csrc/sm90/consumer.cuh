@@ -1,36 +1,15 @@
 // A consumer warpgroup: both matrix products and the softmax for 64 query rows.
 #pragma once
 
+#include "common/mask.cuh"
 #include "common/softmax.cuh"
 #include "common/tile_walk.cuh"
 #include "ptx/wgmma.cuh"
 #include "sm90/epilogue.cuh"
+#include "sm90/handover.cuh"
 #include "sm90/storage.cuh"
 
 namespace b200_attn::sm90 {
-
-// The warpgroups alternate in issuing wgmmas, so that one's softmax runs under the other's
-// products (FlashAttention-3's ping-pong). Named barrier 1 + w admits warpgroup w.
-template <int kGroups>
-class Baton {
- public:
-  __device__ __forceinline__ explicit Baton(int warpgroup) : warpgroup_(warpgroup) {}
-
-  __device__ __forceinline__ void open() const {
-    if (warpgroup_ == kGroups - 1) pass();
-  }
-  __device__ __forceinline__ void take() const { ptx::bar_sync(1 + warpgroup_, kThreads); }
-  __device__ __forceinline__ void pass() const {
-    ptx::bar_arrive(warpgroup_ == kGroups - 1 ? 1 : 2 + warpgroup_, kThreads);
-  }
-  __device__ __forceinline__ void close() const {
-    if (warpgroup_ == 0) take();
-  }
-
- private:
-  static constexpr int kThreads = 2 * kWarpgroupSize;
-  int warpgroup_;
-};
 
 template <class Config>
 class Consumer {
@@ -50,6 +29,18 @@ class Consumer {
     float o[Config::kHeadDim / 2];
   };
 
+  // The slots that a step's two products read.
+  struct Operands {
+    Position k;
+    Position previous_v;
+  };
+
+  // What exponentiate_tile() leaves to be settled.
+  struct Outcome {
+    typename Softmax::Step step;
+    LogScale scale;
+  };
+
  public:
   __device__ __forceinline__ Consumer(const AttentionParams& params, Storage<Config>& storage,
                                       int warp)
@@ -58,8 +49,8 @@ class Consumer {
         warp_(warp),
         works_(storage.queue),
         baton_(warp / 4),
-        empty_barriers_(ptx::mapa(storage.kv_ring.empty[0].address(),
-                                  ptx::lane_index() & (params.cluster_size - 1))) {}
+        entries_(storage, warp / 4 % kEntryRings),
+        slots_(params, storage) {}
 
   __device__ __forceinline__ void run() {
     baton_.open();
@@ -76,29 +67,31 @@ class Consumer {
     Softmax softmax(params_);
     Walk walk;
 
-    start_item(r, work, walk, softmax);
-    advance<WhichTile::kFirstOfRun>(r, work, walk, softmax, false);
+    start_item(r, work, walk);
+    const Operands first = issue_products<WhichTile::kFirstOfRun>(r, walk, false);
+    first_tile<WhichTile::kFirstOfRun>(r, first, work, walk, softmax);
     while (true) {
       const bool has_o = later_tiles(r, work, walk, softmax);
-      const Epilogue<Config> finished(params_, warp_, work, softmax);
       const WorkReader::Receipt receipt = works_.receipt();
       // For drain(). Inside the branch, this wait makes ptxas take every loop here for divergent.
       storage_.kv_ring.wait_full(v_);
       if (!works_.borrow_unless_paused(work)) {
+        const Epilogue<Config> finished(params_, warp_, works_.borrowed(receipt), softmax);
         drain(r, has_o);
         works_.give_back<Config>(receipt, finished.store(params_, storage_, warp_, r.o));
         return;
       }
-      start_item(r, work, walk, softmax);
-      advance<WhichTile::kFirstOfItem>(r, work, walk, softmax, has_o);
+      start_item(r, work, walk);
+      const Operands operands = issue_products<WhichTile::kFirstOfItem>(r, walk, has_o);
+      // Only now, so that adding up the rows does not delay QK.
+      const Epilogue<Config> finished(params_, warp_, works_.borrowed(receipt), softmax);
+      first_tile<WhichTile::kFirstOfItem>(r, operands, work, walk, softmax);
       works_.give_back<Config>(receipt, finished.store(params_, storage_, warp_, r.o));
     }
   }
 
-  __device__ __forceinline__ void start_item(Registers& r, const Work& work, Walk& walk,
-                                             Softmax& softmax) {
+  __device__ __forceinline__ void start_item(Registers& r, const Work& work, Walk& walk) {
     walk.start(params_, work, 0);
-    softmax.start_item(work.is_redo());
     storage_.q_ring.wait_full(q_position_);
     if constexpr (Config::kQueryInRegisters) {
 #pragma unroll
@@ -114,59 +107,119 @@ class Consumer {
     __syncwarp();
   }
 
+  // It is careful, so it is never tried again, and there is no O to rescale.
+  template <WhichTile kWhich>
+  __device__ __forceinline__ void first_tile(Registers& r, Operands operands, const Work& work,
+                                             const Walk& walk, Softmax& softmax) {
+    softmax.start_item(work.is_redo());
+    softmax.end_tile(exponentiate_tile<kWhich>(r, operands, work, walk, softmax).step);
+  }
+
   // An item's tiles after its first. Returns whether there were any, and so whether O has a value.
   __device__ __forceinline__ bool later_tiles(Registers& r, const Work& work, Walk& walk,
                                               Softmax& softmax) {
     bool has_o = false;
-    for (; walk.next(); has_o = true) {
-      const auto step = advance<WhichTile::kLater>(r, work, walk, softmax, has_o);
-      if (step.rescales) rescale_o(r, step);
+    for (bool has_next = walk.next(); has_next;) {
+      if (!next_k_is_full_) storage_.kv_ring.wait_full(kv_position_);
+      // Every cycle from a softmax to the next QK counts, so the usual tile takes one branch there.
+      Outcome tile;
+      float largest_sum;
+      while (true) {
+        const Operands operands = issue_products<WhichTile::kLater>(r, walk, has_o);
+        tile = exponentiate_tile<WhichTile::kLater>(r, operands, work, walk, softmax);
+        has_o = true;
+        has_next = walk.next();
+        const float limit =
+            has_next && next_k_is_full_ && !tile.step.rescales ? Softmax::kLargestSum : -1.0F;
+        largest_sum = Softmax::largest_sum(tile.step);
+        // With the vote in the same block, ptxas would leave all the packing until after the sums.
+        ptx::hold_back(largest_sum, params_.kv_len);
+        if (ptx::any_lane(!(largest_sum <= limit))) break;
+        softmax.end_tile(tile.step);
+      }
+      if (ptx::any_lane(largest_sum > Softmax::kLargestSum)) {
+        tile.step = softmax.careful_step(r.s, tile.scale, false);
+        exponentiate_from<0>(r, tile.step);
+        ptx::pin(r.p);
+      }
+      if (tile.step.rescales) rescale_o(r, tile.step);
+      softmax.end_tile(tile.step);
     }
     if constexpr (!Config::kQueryInRegisters) release_q();
     return has_o;
   }
 
-  // Issues this tile's QK and the previous tile's PV, and does the softmax while PV runs.
+  // This tile's QK, and the previous tile's PV.
   template <WhichTile kWhich>
-  __device__ __forceinline__ typename Softmax::Step advance(Registers& r, const Work& work,
-                                                            Walk& walk, Softmax& softmax,
-                                                            bool has_o) {
-    constexpr bool kHasPv = kWhich != WhichTile::kFirstOfRun;
+  __device__ __forceinline__ Operands issue_products(Registers& r, Walk& walk, bool has_o) {
     const Position previous_v = v_;
     const Position k = kv_position_.take();
     v_ = kv_position_.take();
 
-    if (!next_k_is_full_) storage_.kv_ring.wait_full(k);
+    if (kWhich != WhichTile::kLater && !next_k_is_full_) storage_.kv_ring.wait_full(k);
     baton_.take();
-    issue_qk(r, k);
-    if constexpr (kHasPv) {
+    issue_qk(r);
+    if constexpr (Config::kQueryInRegisters && kWhich != WhichTile::kLater) release_q();
+    if constexpr (kWhich != WhichTile::kFirstOfRun) {
       storage_.kv_ring.wait_full(previous_v);
       issue_pv(r, previous_v, has_o);
     }
     baton_.pass();
     if constexpr (Config::kNotesTiles) walk.arrive_at(storage_.notes[k.slot()]);
-    if constexpr (Config::kQueryInRegisters && kWhich != WhichTile::kLater) release_q();
+    return {k, previous_v};
+  }
+
+  // Turns the scores into P, beginning while PV runs.
+  template <WhichTile kWhich>
+  __device__ __forceinline__ Outcome exponentiate_tile(Registers& r, Operands operands,
+                                                       const Work& work, const Walk& walk,
+                                                       Softmax& softmax) {
+    constexpr bool kHasPv = kWhich != WhichTile::kFirstOfRun;
     ptx::wgmma_wait_group<kHasPv ? 1 : 0>();
     ptx::pin(r.s);
-    release(k);
+    slots_.release(operands.k);
 
     // The warps choose for themselves, so the wgmmas, which all four must share, stay outside.
-    const TileMask<Config> mask = mask_of(work, walk);
-    const bool is_plain = kWhich == WhichTile::kLater && !softmax.is_careful(mask);
-    const auto step = is_plain ? softmax.plain_step() : softmax.careful_step(r.s, mask);
-    exponentiate<0, Config::kValuesUnderPv>(r, softmax, step);
-    if constexpr (kHasPv) {
-      // This wait passes at once, but it is a loop, which ptxas will not lift the next line's wait
-      // above. Without it the exponentials would sink below that wait and no longer overlap PV.
-      storage_.kv_ring.wait_full(previous_v);
-      finish_pv(r, previous_v);
+    const bool is_careful = kWhich != WhichTile::kLater || softmax.is_careful();
+    LogScale scale = params_.log_scale;
+    auto step = softmax.plain_step(scale);
+    if (is_careful || walk.kind() != TileKind::kFull) {
+      const TileMask<Config> mask = mask_of(work, walk);
+      // apply() is long, and one jump over it misses the instruction cache least.
+      if (!mask.changes_nothing()) scale = mask.apply(r.s, entries_);
+      step = is_careful ? softmax.careful_step(r.s, scale, mask.next_may_cross_edge())
+                        : softmax.plain_step(scale);
     }
-    // P's registers are free now, so the packing fills the gaps between the other exponentials.
-    exponentiate<Config::kValuesUnderPv, Layout::kValues>(r, softmax, step);
+
+    constexpr int kEarly =
+        kWhich == WhichTile::kLater ? Config::kValuesUnderPv : Config::kFirstValuesUnderPv;
+    float early[kEarly];  // PV is still reading P's registers
+#pragma unroll
+    for (int i = 0; i < kEarly; i += 2) {
+      const float2 p = Softmax::exponentiate(r.s, i, step);
+      early[i] = p.x;
+      early[i + 1] = p.y;
+    }
+    ptx::pin(early);
+    if constexpr (kHasPv) {
+      // Either is a loop that ends at once, which ptxas will not lift the wait for PV above.
+      // Each is 1 to 2% faster than the other where it is used, on an H200.
+      if constexpr (Config::kGroups == 2) {
+        ptx::hold_back(step.multiplier, params_.kv_len);
+      } else {
+        storage_.kv_ring.wait_full(operands.previous_v);
+      }
+      finish_pv(r, operands.previous_v);
+    }
+    // They are free now, so the packing fills the gaps between the other exponentials.
+#pragma unroll
+    for (int i = 0; i < kEarly; i += 2) set_p(r, i, {early[i], early[i + 1]});
+    exponentiate_from<kEarly>(r, step);
     next_k_is_full_ = storage_.kv_ring.is_full(kv_position_);
-    pack_p(r);
-    softmax.end_tile();
-    return step;
+    next_keys_ = {storage_.kv, kv_position_.slot()};
+    next_keys_.pin();
+    ptx::pin(r.p);
+    return {step, scale};
   }
 
   __device__ __forceinline__ void drain(Registers& r, bool has_o) {
@@ -176,18 +229,18 @@ class Consumer {
     finish_pv(r, v_);
   }
 
-  __device__ __forceinline__ void issue_qk(Registers& r, Position k) const {
-    const Operand keys(storage_.kv, k.slot());
+  __device__ __forceinline__ void issue_qk(Registers& r) const {
+    ptx::discard(r.s);
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kQkSteps; ++step) {
       if constexpr (Config::kQueryInRegisters) {
-        ptx::wgmma<Config::kQueryType, Config::kKeyType, false>(r.s, r.q[step],
-                                                                keys.along_cols(step), step > 0);
+        ptx::wgmma<Config::kQueryType, Config::kKeyType, false>(
+            r.s, r.q[step], next_keys_.along_cols(step), step > 0);
       } else {
         const Operand queries(storage_.q, q_position_.slot(), warp_ / 4 * Config::kGroupRows);
         ptx::wgmma<Config::kQueryType, Config::kKeyType>(r.s, queries.along_cols(step),
-                                                         keys.along_cols(step), step > 0);
+                                                         next_keys_.along_cols(step), step > 0);
       }
     }
     ptx::wgmma_commit_group();
@@ -207,13 +260,7 @@ class Consumer {
   __device__ __forceinline__ void finish_pv(Registers& r, Position v) const {
     ptx::wgmma_wait_group<0>();
     ptx::pin(r.o);
-    release(v);
-  }
-
-  __device__ __forceinline__ void release(Position at) const {
-    if (ptx::lane_index() < params_.cluster_size) {
-      ptx::Mbarrier::arrive_at(empty_barriers_ + at.slot() * sizeof(ptx::Mbarrier));
-    }
+    slots_.release(v);
   }
 
   __device__ __forceinline__ TileMask<Config> mask_of(const Work& work, const Walk& walk) const {
@@ -221,16 +268,14 @@ class Consumer {
     return {params_, work, first_row + warp_ * Config::kWarpRows, walk};
   }
 
-  template <int kBegin, int kEnd>
-  static __device__ __forceinline__ void exponentiate(Registers& r, Softmax& softmax,
-                                                      const typename Softmax::Step& step) {
+  // It leaves the scores as they are, for a second try.
+  template <int kBegin>
+  static __device__ __forceinline__ void exponentiate_from(Registers& r,
+                                                           typename Softmax::Step& step) {
 #pragma unroll
-    for (int i = kBegin; i < kEnd; i += 2) {
-      const float2 p = softmax.exponentiate(r.s, i, step);
-      r.s[i] = p.x;
-      r.s[i + 1] = p.y;
+    for (int i = kBegin; i < Layout::kValues; i += 2) {
+      set_p(r, i, Softmax::exponentiate(r.s, i, step));
     }
-    ptx::pin(r.s);
   }
 
   static __device__ __forceinline__ void rescale_o(Registers& r,
@@ -241,12 +286,8 @@ class Consumer {
   }
 
   // An accumulator's layout, packed in pairs, is the layout of an A operand.
-  static __device__ __forceinline__ void pack_p(Registers& r) {
-#pragma unroll
-    for (int i = 0; i < Layout::kValues; i += 2) {
-      r.p[i / 8][i / 2 % 4] = ptx::pack<Config::kProbabilityType>(r.s[i], r.s[i + 1]);
-    }
-    ptx::pin(r.p);
+  static __device__ __forceinline__ void set_p(Registers& r, int i, float2 pair) {
+    r.p[i / 8][i / 2 % 4] = ptx::pack<Config::kProbabilityType>(pair.x, pair.y);
   }
 
   const AttentionParams& params_;
@@ -254,7 +295,10 @@ class Consumer {
   int warp_;
   WorkReader works_;
   Baton<Config::kGroups> baton_;
-  uint32_t empty_barriers_;  // of the ring, in the CTA of the cluster that this lane signals
+  EntryReader<Config> entries_;
+  SlotReleaser<Config> slots_;
+  // Both are found between a tile's exponentials, where they delay nothing.
+  Operand<typename Storage<Config>::KeyTile> next_keys_{storage_.kv, 0};
   bool next_k_is_full_ = false;
   RingPosition<Config::kQuerySlots> q_position_;  // moves on when Q is released
   Position kv_position_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/cluster.cuh"
+#include "common/eight_bit.cuh"
 #include "common/results.cuh"
 #include "ptx/shared.cuh"
 #include "sm90/storage.cuh"
@@ -24,8 +25,9 @@ class Epilogue {
 
  public:
   // The rows' totals are final already, so they are stored at once.
+  template <class Softmax>
   __device__ __forceinline__ Epilogue(const AttentionParams& params, int warp, const Work& work,
-                                      const OnlineSoftmax<Config>& softmax)
+                                      const Softmax& softmax)
       : work_(work) {
     const RowTotal totals[] = {softmax.total(0), softmax.total(1)};
     sums_[0] = totals[0].sum;
@@ -41,6 +43,21 @@ class Epilogue {
     __syncwarp();
   }
 
+  // For an 8-bit kernel: turns O into the output, which store() then leaves as it is.
+  __device__ __forceinline__ void dequantise(const AttentionParams& params, float (&o)[kValues]) {
+    const ChannelPair* channels =
+        value_channels(params, work_) + Layout::first_col(ptx::fresh_lane_index()) / 2;
+    const float inverse[] = {inverse_of(sums_[0]), inverse_of(sums_[1])};
+#pragma unroll
+    for (int i = 0; i < kValues; i += 2) {
+      o[i] *= inverse[Layout::row(i)];
+      o[i + 1] *= inverse[Layout::row(i)];
+      const ChannelPair pair = channels[Layout::col(i) / 2];
+      pair.restore(o[i], o[i + 1]);
+    }
+    for (float& sum : sums_) sum = sum == 0.0F ? 0.0F : 1.0F;
+  }
+
   // Returns whether this lane has seen an overflow.
   __device__ __forceinline__ bool store(const AttentionParams& params, Storage<Config>& storage,
                                         int warp, const float (&o)[kValues]) const {
@@ -50,12 +67,15 @@ class Epilogue {
     bool overflowed;
     if (work_.slot == kWhole) {
       WarpStore::wait_until_reusable(Config::kHasRedo && work_.is_redo());
-      if (ptx::any_lane(sums_[0] == 0.0F || sums_[1] == 0.0F)) {
-        overflowed = normalise<true>(o, out);
-        write_tile(storage.out, warp, out);
-      } else {
+      bool is_unusual = ptx::any_lane(sums_[0] == 0.0F || sums_[1] == 0.0F);
+      if (!is_unusual) {
         overflowed = normalise<false>(o, out);
-        write_tile(storage.out, warp, out);
+        write_tile<ptx::pack_finite<Config::kOutputType>>(storage.out, warp, out);
+        is_unusual = ptx::any_lane(overflowed);
+      }
+      if (is_unusual) {
+        overflowed = normalise<true>(o, out);
+        write_tile<pack_output<Config::kOutputType>>(storage.out, warp, out);
       }
       WarpStore::send(params, work_, warp_row, storage.out, warp * Config::kWarpRows);
     } else {
@@ -85,10 +105,10 @@ class Epilogue {
     OverflowProbe probes[Layout::kRows];
 #pragma unroll
     for (int i = 0; i < kValues; i += 2) probes[Layout::row(i)].show(out[i], out[i + 1]);
-    return probes[0].overflowed() | probes[1].overflowed() | sum_overflowed(sums_[0]) |
-           sum_overflowed(sums_[1]);
+    return probes[0].overflowed() | probes[1].overflowed();
   }
 
+  template <uint32_t kPack(float, float)>
   static __device__ __forceinline__ void write_tile(typename Storage<Config>::OutputTile& tile,
                                                     int warp, const float (&out)[kValues]) {
 #pragma unroll
@@ -96,8 +116,7 @@ class Epilogue {
       uint32_t packed[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        packed[j] =
-            ptx::pack<Config::kOutputType>(out[8 * step + 2 * j], out[8 * step + 2 * j + 1]);
+        packed[j] = kPack(out[8 * step + 2 * j], out[8 * step + 2 * j + 1]);
       }
       ptx::stmatrix_x4(fragment_address(tile, warp, step), packed);
     }

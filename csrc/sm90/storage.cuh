@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/pipeline.cuh"
+#include "common/staged_entries.cuh"
 #include "common/tile_walk.cuh"
 #include "common/tiles.cuh"
 #include "common/work_queue.cuh"
@@ -9,15 +10,27 @@
 
 namespace b200_attn::sm90 {
 
+template <class Config, bool kIsEightBit = Config::kIsEightBit>
+struct KeySlot : Tile<Config::kKeyType, kKeyTile, Config::kHeadDim> {};
+
 template <class Config>
-struct Storage {
+struct KeySlot<Config, true> : Tile<Config::kKeyType, kKeyTile, Config::kHeadDim> {
+  Tile<Config::kKeyType, Config::kSlotRows - kKeyTile, Config::kHeadDim> constants;
+};
+
+template <class Config>
+struct Storage : EntrySlots<Config> {
+  using GroupWalk = TileWalk<Config>;
   using QueryTile = Tile<Config::kQueryType, Config::kTileRows, Config::kHeadDim>;
   using OutputTile = Tile<Config::kOutputType, Config::kTileRows, Config::kHeadDim>;
-  using KeyTile = Tile<Config::kKeyType, kKeyTile, Config::kHeadDim>;  // also a tile of V
+  using KeyTile = KeySlot<Config>;  // also a tile of V
 
   __device__ __forceinline__ void init(int cluster_size) {
     q_ring.init(Config::kConsumerWarps);
     kv_ring.init(Config::kConsumerWarps * cluster_size);
+    if constexpr (Config::kEntrySlots > 0) {
+      for (auto& ring : entry_rings) ring.init(kWarpgroupSize / kWarpSize);
+    }
     queue.init(Config::kReaderWarps);
   }
 
@@ -31,6 +44,7 @@ struct Storage {
   RingBarriers<Config::kRingSlots> kv_ring;
   // Of the slots that hold K. The same barriers guard them.
   TileNote notes[Config::kRingSlots];
+  EntryBarriers<Config> entry_rings[kEntryRings];
   WorkQueue queue;
 };
 

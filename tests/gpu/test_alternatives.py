@@ -6,22 +6,21 @@ import torch
 import b200_attn
 from b200_attn._kernels import choice, devices, self_check, table
 from tests.gpu import test_cases
-from tests.support.cases import CASES, Tag
+from tests.support.cases import MOSTLY_UNMASKED, Tag
 from tests.support.simulated_gpu import as_in_a_new_process
 
 pytestmark = pytest.mark.gpu
 
 _GPU = devices.find_gpu(torch.device("cuda", 0))
 _ARCH = table.ARCHITECTURES[0] if isinstance(_GPU, str) else _GPU.arch  # with none, they all skip
-_MASKED = ("mask", "blocks")  # words in the names of most cases that no alternative takes
 
 _TRIALS = [
     pytest.param(index, case, id=f"{table.TUNING_NAMES[variant.tuning]}-{case.name}")
     for index, variant in table.variants_of(_ARCH).items()
-    for case in CASES
-    if variant.tuning != table.DEFAULT
+    for case in MOSTLY_UNMASKED
+    if variant.tuning not in (table.DEFAULT, table.NARROW)  # test_cases.py runs those
     and case.variant == variant[:2]
-    and not any(word in case.name for word in _MASKED)
+    and "mask" not in case.name
     and Tag.HUGE_STORAGE not in case.tags
 ]
 

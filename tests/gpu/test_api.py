@@ -24,7 +24,9 @@ def randn(*shape, dtype=torch.bfloat16):
 def test_explain_and_stats_name_the_kernel(variant, masked):
     inputs = build(f"{'mask_key_hole' if masked else 'ragged'}-{variant}")
     major, minor = torch.cuda.get_device_capability()
-    kernel = f"sm_{major}{minor}a/attention_{variant}{'_masked' if masked else ''}"
+    # So few items leave most SMs idle, and fewer rows for each then finish sooner.
+    suffix = "_masked" if masked else "_narrow" if variant.head_dim == 64 else ""
+    kernel = f"sm_{major}{minor}a/attention_{variant}{suffix}"
     assert b200_attn.explain(**inputs.arguments()).kernel == kernel
     b200_attn.stats(reset=True)
     run(inputs)
@@ -150,7 +152,7 @@ def test_empty_sizes(shape):
 def test_check_command(record_property):
     report = run_module("b200_attn", "check")
     kernels = re.findall(r"^ok +(\S+)", report, re.MULTILINE)
-    costs = re.findall(r"(.*SDPA.*)\n *(this self-check took .*)", report)
+    costs = re.findall(r"(.+)\n *(this self-check took .*)", report)
     for kernel, (speed, cost) in zip(kernels, costs, strict=True):
         record_property("figure", f"{kernel}, beside other tests: {speed.strip()}; {cost}")
     assert torch.cuda.get_device_name() in report

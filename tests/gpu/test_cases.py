@@ -2,22 +2,28 @@
 
 import pytest
 
-from tests.support.cases import CASES, Tag
-from tests.support.gpu import assert_same_bits, in_several_waves, run
+from tests.support.cases import CASES, MOSTLY_UNMASKED, Tag
+from tests.support.gpu import assert_same_bits, in_several_waves, run, run_pinned
 from tests.support.oracle import assert_lse_close, assert_rows_close, check, oracle
 
 pytestmark = pytest.mark.gpu
 
-# These reach tails, causality, all kinds of mask tile, the split, the redo and every helper kernel.
+# These reach tails, causality, all kinds of mask tile, each route of its entries, the split, the
+# second try, the redo and every helper kernel.
 _MEMCHECK = {
     "ragged",
     "causal_257x500",
     "gqa_k_and_v_differ",
-    "jump_split",
+    "overflow_split",
+    "overflow_with_mask",
     "jump_split_with_mask",
     "mask_padded_rows",
     "mask_key_bias",
     "mask_dense_bias_fp32",
+    "mask_aligned_per_head_bool",
+    "mask_aligned_bias",
+    "padding_keys",
+    "padding_dense",
     "mask_odd_start_additive",
     "mask_transposed_bool",
     "lower_right_900x260",
@@ -26,7 +32,7 @@ _MEMCHECK = {
     "blocks_every_other",
     "blocks_long",
     "blocks_dense_mask",
-    "blocks_jump_split",
+    "blocks_overflow_split",
     "packed_causal",
     "packed_empty",
     "packed_pairs",
@@ -34,7 +40,12 @@ _MEMCHECK = {
     "packed_600_sequences",
     *(case.name.rpartition("-")[0] for case in CASES if case.name.startswith("packed_offsets_")),
 }
-_MEMCHECK_IN_WAVES = {"jump_one_item_of_many", "mask_padded_rows", "blocks_unequal", "packed_jump"}
+_MEMCHECK_IN_WAVES = {
+    "overflow_one_item_of_many",
+    "mask_padded_rows",
+    "blocks_unequal",
+    "packed_overflow",
+}
 
 
 def marked(cases, memcheck):
@@ -44,6 +55,14 @@ def marked(cases, memcheck):
         return [pytest.mark.memcheck] if case.name.rpartition("-")[0] in memcheck else []
 
     return [pytest.param(case, id=case.name, marks=marks(case)) for case in cases]
+
+
+def check_copies(inputs, out, lse):
+    """The results are those of one or more copies of the call."""
+    expected = oracle(inputs)
+    out, lse = out.reshape(-1, *expected.out.shape), lse.reshape(-1, *expected.lse.shape)
+    assert_rows_close(out, expected.out.expand_as(out))
+    assert_lse_close(lse, expected.lse.expand_as(lse))
 
 
 @pytest.mark.parametrize("case", marked(CASES, _MEMCHECK))
@@ -61,8 +80,22 @@ def test_alone(case):
 def test_in_several_waves(case):
     """Alone, a small case gives no CTA a second item, and any long walk over keys is split."""
     inputs = case.build("cuda")
-    expected = oracle(inputs)
-    out, lse = run(in_several_waves(inputs))
-    out, lse = out.reshape(-1, *expected.out.shape), lse.reshape(-1, *expected.lse.shape)
-    assert_rows_close(out, expected.out.expand_as(out))
-    assert_lse_close(lse, expected.lse.expand_as(lse))
+    check_copies(inputs, *run(in_several_waves(inputs)))
+
+
+@pytest.mark.parametrize("tuning", ["default", "narrow"])
+@pytest.mark.parametrize(
+    "case",
+    marked(
+        [c for c in MOSTLY_UNMASKED if c.variant.head_dim == 64 and Tag.HUGE_STORAGE not in c.tags],
+        _MEMCHECK,
+    ),
+)
+def test_in_each_width(case, tuning):
+    """Left to itself, the plan gives most of these the narrow variant, and packed ones never."""
+    inputs = case.build("cuda")
+    calls = [inputs] if Tag.COPY in case.tags else [inputs, in_several_waves(inputs)]
+    for call in calls:
+        results, kernel = run_pinned(call, tuning)
+        assert kernel.endswith("_narrow") == (tuning == "narrow" and inputs.attn_mask is None)
+        check_copies(inputs, *results)

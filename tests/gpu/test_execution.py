@@ -24,6 +24,8 @@ _MIXED_CASES = [
     "ragged-bf16_d128",
     "split_long-fp16_d64",
     "jump_split_with_mask-bf16_d128",
+    "overflow_split_past_hole-bf16_d128",
+    "padding_dense-bf16_d64",
     "blocks_split-bf16_d128",
     "packed_70_sequences-bf16_d128",
     "mask_blocks_100-bf16_d64",
@@ -35,7 +37,8 @@ def varied(variant, kind):
     shape = (1, 3, 1500, 12_000) if kind == "few tiles" else (2, 13, 4100, 4100)
     inputs = normal(*shape, variant.head_dim, variant.dtype, is_causal=kind == "causal")
     if kind == "hostile":
-        inputs.key[:, ::3, 100] *= 100
+        inputs.key[:, ::3, 100] *= 100  # for second tries
+        inputs.value[:, ::4, 200] = torch.finfo(variant.dtype).max  # and in bf16 for redos
     if kind == "masked":
         blocks = torch.rand(41, 41, device="cuda") < 0.5
         mask = blocks.repeat_interleave(100, dim=0).repeat_interleave(100, dim=1)
@@ -153,10 +156,11 @@ def test_graph_replays_follow_new_values(shape, mask_rows):
         captured = run(inputs)
 
     # The second replay overflows and is redone, of which the later ones must keep no trace.
-    for kept_keys, key_size in ((300, 1), (900, 100), (0, 1), (kv_len, 1)):
+    for kept_keys, size in ((300, 1), (900, 100), (0, 1), (kv_len, 1)):
         for tensor in (inputs.query, inputs.key, inputs.value):
             tensor.normal_()
-        inputs.key[:, :, 5] *= key_size
+        inputs.key[:, :, 5] *= size
+        inputs.value[:, :, 5] *= float(size) ** 18
         if mask is not None:
             mask.copy_(torch.arange(kv_len, device="cuda") < kept_keys)
         graph.replay()

@@ -47,5 +47,5 @@ def test_edge_values(exp2):
     assert (exp2([-127.0, -127.5, -128.0, -300.0, -1e10, -3e38, -math.inf]) == 0).all()
     assert (exp2([-126.9, -126.1]).abs() <= 2.0**-126).all()
     assert exp2([math.nan, -math.nan]).isnan().all()
-    # The exponent must not wrap around, since the softmax tells an overflow by the row sum.
+    # The exponent must not wrap around, since the softmax checks P's range by its sum.
     assert (exp2([127.0, 128.0, 129.5, 256.0, 516.0, 1e10, 3e38, math.inf]) == 2.0**127).all()

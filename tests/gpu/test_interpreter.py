@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from tests.support.cases import CASES_BY_NAME, VARIANTS
-from tests.support.gpu import run
+from tests.support.gpu import run_pinned
 from tests.support.interpreter import run_inputs
 from tests.support.oracle import assert_lse_close, oracle, relative_l2, row_errors
 
 pytestmark = pytest.mark.gpu
 
-# Between them: clipped boxes, multicast, strided maps, windows, splits, rescales and the redo.
+# Between them: clipped boxes, multicast, strided maps, windows, splits, staged entries, padding,
+# rescales, the second try and the redo.
 _IN_EACH_VARIANT = ("ragged", "causal", "transposed", "split", "mask_dense_bias")
 _NAMES = [f"{name}-{variant}" for name in _IN_EACH_VARIANT for variant in VARIANTS]
 _NAMES += [
@@ -19,6 +20,10 @@ _NAMES += [
     "mask_split_dense-fp16_d64",
     "climb_-8.5-fp16_d128",
     "jump_early-bf16_d128",
+    "overflow_early-bf16_d128",
+    "mask_aligned_bias-fp16_d64",
+    "mask_aligned_shared_bool-bf16_d128",
+    "padding_keys-bf16_d64",
     "lower_right_257x500-bf16_d128",
     "blocks_64-bf16_d128",
     "blocks_256-fp16_d64",
@@ -32,7 +37,8 @@ _NAMES += [
 @pytest.mark.parametrize("name", _NAMES)
 def test_same_result_as_the_gpu(name, record_property):
     case, device = CASES_BY_NAME[name], torch.cuda.get_device_properties()
-    gpu_out, gpu_lse = (result.cpu() for result in run(case.build("cuda")))
+    results, _ = run_pinned(case.build("cuda"))  # as the interpreter's plan is
+    gpu_out, gpu_lse = (result.cpu() for result in results)
     inputs = case.build("cpu")
     out, lse = run_inputs(
         inputs, arch=10 * device.major + device.minor, sm_count=device.multi_processor_count

@@ -1,12 +1,12 @@
 """Sizes that overflow a 16-bit grid dimension or a 32-bit offset, and real models' lengths."""
 
 import math
-from dataclasses import replace
 
 import pytest
 import torch
 
 from tests.support.cases.masks import encode
+from tests.support.cases.ranges import OVERFLOW_HEIGHT, OVERFLOW_V_SIZE
 from tests.support.gpu import normal, run, run_and_check
 from tests.support.oracle import Inputs, check, sample_rows
 
@@ -81,7 +81,10 @@ def test_overflow_in_one_row_of_a_long_sequence():
     """One work item among thousands is redone, after its CTA has finished many others."""
     inputs = normal(1, 8, 20_000, 20_000)
     row = 19_000
-    key = inputs.key.clone()
-    key[0, 6, 5] = 12 * inputs.query[0, 6, row]
+    # Key 5 scores 0 in every other row, and in this one a little less than P's range allows.
+    inputs.query[..., 0] = inputs.key[..., 0] = inputs.key[0, 6, 5] = 0
+    inputs.key[0, 6, 5, 0] = 1
+    inputs.query[0, 6, row, 0] = OVERFLOW_HEIGHT * math.log(2) * math.sqrt(128)
+    inputs.value.mul_(OVERFLOW_V_SIZE)
     rows = torch.cat([sample_rows(20_000, "cuda"), torch.arange(row - 300, row + 300).to("cuda")])
-    run_and_check(replace(inputs, key=key), rows=rows)
+    run_and_check(inputs, rows=rows)

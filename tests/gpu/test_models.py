@@ -29,9 +29,10 @@ def launch_errors(monkeypatch):
     """Checks each launch against float64, since a small error does not reach the output."""
     unchecked, errors = launch.launch, []
 
-    def checked(query, key, value, mask, causal, scale, with_lse, pattern, tuning=0):
+    def checked(query, key, value, mask, causal, scale, with_lse, pattern, *choices, **named):
         assert pattern is None
-        out, *rest = unchecked(query, key, value, mask, causal, scale, with_lse, None, tuning)
+        arguments = query, key, value, mask, causal, scale, with_lse, None, *choices
+        out, *rest = unchecked(*arguments, **named)
 
         def outer_heads(tensor):
             return None if tensor is None else tensor[:, :: max(1, tensor.size(1) - 1)]
@@ -45,15 +46,15 @@ def launch_errors(monkeypatch):
     return errors
 
 
-def assert_all_served(calls):
+def assert_counts(served, declined=0, copies=0):
     stats = b200_attn.stats(reset=True)
-    assert (stats.served, stats.declined, stats.copies) == (calls, 0, 0), stats
-    return stats
+    assert (stats.served, stats.declined, stats.copies) == (served, declined, copies), stats
+    assert set(stats.reasons) <= {"SDPA is faster at this shape"}
 
 
 @pytest.mark.huge
 @pytest.mark.parametrize("name", denoisers.BUILDERS)
-def test_every_call_is_served_and_the_output_agrees(name, launch_errors, record_property):
+def test_the_calls_are_served_and_the_output_agrees(name, launch_errors, record_property):
     denoiser = denoisers.build(name, "cuda", published=True)
     stock = denoiser.step()
     with b200_attn.patch():
@@ -64,12 +65,12 @@ def test_every_call_is_served_and_the_output_agrees(name, launch_errors, record_
         f"{name}: {difference:.2e} from stock, worst attention row "
         f"{max(launch_errors, default=0):.2e} from float64\n{b200_attn.stats()}",
     )
-    assert_all_served(denoiser.attention_calls)
+    assert_counts(*denoiser.counts)
     assert difference <= denoisers.TOLERANCE
 
     with b200_attn.patch(denoiser.model):
         assert torch.equal(denoiser.step(), patched)
-    assert_all_served(denoiser.attention_calls)
+    assert_counts(*denoiser.counts)
 
 
 @pytest.mark.huge
@@ -90,11 +91,12 @@ def test_the_diffusers_backend_gives_the_bits_of_the_patch():
     from b200_attn.integrations.diffusers import register
 
     denoiser = denoisers.build("LTX-2", "cuda")
-    with b200_attn.patch():
-        patched = denoiser.step()
-    denoiser.model.set_attention_backend(register())
-    assert torch.equal(denoiser.step(), patched)
-    assert_all_served(2 * denoiser.attention_calls)
+    with b200_attn.strict():  # or the tiny model's calls with a mask would be left to SDPA
+        with b200_attn.patch():
+            patched = denoiser.step()
+        denoiser.model.set_attention_backend(register())
+        assert torch.equal(denoiser.step(), patched)
+    assert_counts(2 * denoiser.attention_calls)
 
 
 def test_a_patched_model_compiles_to_one_graph():
@@ -104,7 +106,7 @@ def test_a_patched_model_compiles_to_one_graph():
     with b200_attn.patch(denoiser.model):
         denoiser.model.compile(fullgraph=True, backend="aot_eager")
         patched = denoiser.step()
-    assert_all_served(denoiser.attention_calls)
+    assert_counts(*denoiser.counts)
     assert relative_l2(patched, stock.double()) <= denoisers.TOLERANCE
 
 
@@ -123,6 +125,6 @@ def test_a_pretrained_model_predicts_the_same(record_property):
         f"DINOv2: predicts {patched}, stock {stock}; class tokens {ours:.2e} from float32, "
         f"stock {theirs:.2e}",
     )
-    assert_all_served(model.config.num_hidden_layers)
+    assert_counts(model.config.num_hidden_layers)
     assert patched == stock == list(range(len(stock)))
     assert ours <= 2 * theirs

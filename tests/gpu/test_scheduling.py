@@ -32,11 +32,15 @@ def fill_offsets(offsets, total):
 
 
 def refill(inputs, overflows):
-    """New values and masks in the same tensors. `overflows` has some items of some heads redone."""
+    """New values and masks in the same tensors.
+
+    `overflows` has tiles of every third head tried again, and items of every sixth redone.
+    """
     for tensor in (inputs.query, inputs.key, inputs.value):
         tensor.normal_()
     if overflows:
         inputs.key[:, ::3, 5::1000] *= 100
+        inputs.value[:, ::6, 5::1000] *= 1e22
     if inputs.block_mask is not None:
         fill_blocks(inputs.block_mask)
     if inputs.cu_seq_q is not None:

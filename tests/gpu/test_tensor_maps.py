@@ -35,12 +35,12 @@ def move_boxes(probe, tensor_map, shape, images, store, start):
     The tensor begins at the map's coordinates `start`: wrap, batch, head, row and feature.
     """
     assert (tensor_map.box[0], *tensor_map.box[2:]) == (_PANEL_COLS, 1, 1, 1)
+    assert tensor_map.element_bytes == 2
     steps, shape = tensor_map.box[::-1], (1, *shape)
     ranges = (range(at, at + n, step) for at, n, step in zip(start, shape, steps, strict=True))
     corners = [each[::-1] for each in itertools.product(*ranges)]
     origins = torch.tensor(corners, dtype=torch.int32, device="cuda")
     status = probe.move_boxes(
-        ctypes.c_bool(tensor_map.dtype == "bf16"),
         ctypes.c_void_p(tensor_map.address),
         (ctypes.c_uint64 * 5)(*tensor_map.sizes),
         (ctypes.c_uint64 * 4)(*tensor_map.stride_bytes),

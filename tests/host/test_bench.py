@@ -114,14 +114,33 @@ def test_the_dtype_and_mask_reach_the_kernel_and_sdpa(
     assert sdpa_error < 0.002
 
 
+@pytest.mark.parametrize(
+    ("head_dim", "factor", "is_right"), [(128, 1.05, True), (128, 1.5, False), (64, 1.05, False)]
+)
+def test_8_bits_race_the_exact_call_and_are_judged_as_the_kernel_that_ran(
+    simulated_gpu, monkeypatch, capsys, head_dim, factor, is_right
+):
+    shape = bench.Shape("long", 1, 1, 16384, 16384, head_dim)
+    simulated_gpu.computes = False
+    monkeypatch.setattr(bench._torch, "stock_sdpa", lambda query, *others: query)
+    monkeypatch.setattr(bench.probes, "sampled_error", lambda *arguments: factor - 1)
+    assert bench.bench(CPU, [shape], precision="8bit") == is_right
+    report = capsys.readouterr().out
+    assert rows(report)["b200_attn, exact"][1] == 2
+    asked, exact = simulated_gpu.kernels
+    assert ("8bit" in asked, "8bit" in exact) == (head_dim == 128, False)
+    assert f"was asked for 8 bits, and ran sm_90a/{asked}\n" in report
+
+
 def test_the_flags_reach_bench(monkeypatch):
     calls = []
     monkeypatch.setattr(bench, "bench", lambda device, *rest: calls.append(rest) or True)
     monkeypatch.setattr("b200_attn._cli.check.environment", lambda device: "")
     assert main(["bench", "--dtype", "float16", "--causal", "--shape", "1,2,3,4,64"]) == 0
-    assert calls.pop() == ([bench.Shape("custom", 1, 2, 3, 4, 64, True)], torch.float16, None)
-    assert main(["bench", "--mask", "bias"]) == 0
-    assert calls.pop() == (list(bench.SHAPES[:-1]), torch.bfloat16, "bias")
+    custom = bench.Shape("custom", 1, 2, 3, 4, 64, True)
+    assert calls.pop() == ([custom], torch.float16, None, "exact")
+    assert main(["bench", "--mask", "bias", "--precision", "8bit"]) == 0
+    assert calls.pop() == (list(bench.SHAPES[:-1]), torch.bfloat16, "bias", "8bit")
 
 
 @pytest.mark.parametrize(
@@ -132,6 +151,7 @@ def test_the_flags_reach_bench(monkeypatch):
             for shape in ("1,2,3", "1,2,3,4,32", "0,2,3,4,64", "a,2,3,4,64")
         ),
         (["--dtype", "float32"], "invalid choice"),
+        (["--precision", "fp8"], "invalid choice"),
         (["--mask", "padding", "--causal"], "not allowed with"),
     ],
 )

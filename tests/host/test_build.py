@@ -15,8 +15,9 @@ import pytest
 from setuptools.errors import CompileError, PlatformError
 
 import setup
+from b200_attn._kernels import table
 from build_support import backend, installed_torch
-from build_support.kernels import kernels_of
+from build_support.kernels import families, has_eight_bit_variants, kernels_of
 from build_support.manifest import ninja_file
 from build_support.pypi_compiler import CUDA_12, CUDA_13
 from build_support.reports import check_ptxas_reports
@@ -257,6 +258,19 @@ def test_an_operand_of_an_unknown_type_fails_to_compile(tmp_path, arch):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode != 0
     assert re.search(r"incomplete type.*Element<", done.stderr), done.stderr
+
+
+def test_an_architecture_s_row_says_whether_it_gets_the_8_bit_variants():
+    assert families() == {"90a": "sm90", "100a": "sm100", "103a": "sm100"}
+    assert [arch for arch in families() if has_eight_bit_variants(arch)] == ["90a", "100a"]
+    b200, b300 = ({kernel.name for kernel in kernels_of(arch)} for arch in ("100a", "103a"))
+    assert b300 == {name for name in b200 if "_8bit" not in name} != b200
+
+
+@pytest.mark.parametrize("arch", table.ARCHITECTURES)
+def test_the_build_and_the_extension_read_the_table_alike(arch):
+    built = {kernel.name for kernel in table.KERNELS if kernel.arch == arch}
+    assert built == {kernel.name for kernel in kernels_of(f"{arch}a")}
 
 
 def test_an_unknown_architecture_gets_the_choices(tmp_path):

@@ -102,7 +102,11 @@ def test_a_write_that_fails_leaves_the_old_choice(tuned, monkeypatch):
         ({"q_len": 300}, {}, PAIRS),
         ({"q_len": 200}, {}, DEFAULT),
         ({"q_len": 300}, {"is_causal": True}, DEFAULT),
-        ({"q_len": 300}, {"attn_mask": torch.zeros(1, 9)}, f"{DEFAULT}_masked"),
+        (
+            {"q_len": 300, "kv_len": 130},
+            {"attn_mask": torch.ones(1, 130, dtype=torch.bool)},
+            f"{DEFAULT}_masked",
+        ),
         ({"q_len": 300, "dtype": torch.float16}, {}, "attention_fp16_d128"),
         ({"q_len": 300, "head_dim": 64}, {}, "attention_bf16_d64"),
     ],

@@ -55,7 +55,7 @@ def test_check_reports_every_variant_whatever_befalls_the_others(
 
 @pytest.fixture
 def check_here(simulated_gpu, monkeypatch, capsys):
-    """Checks the first variant and the alternatives in bf16, with no child. Gives the report."""
+    """Checks the first variant and its alternatives in bf16, with no child. Gives the report."""
     monkeypatch.setattr(child, "run", planted.in_this_process)
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: None)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: 200 * 2**20)
@@ -64,7 +64,11 @@ def check_here(simulated_gpu, monkeypatch, capsys):
     monkeypatch.setattr(
         table,
         "variants_of",
-        lambda arch: {index: each for index, each in everything(arch).items() if each[:3] == kind},
+        lambda arch: {
+            index: each
+            for index, each in everything(arch).items()
+            if each[:3] == kind and each.precision == "exact"
+        },
     )
     return lambda: (check.check_all(CPU, 1), capsys.readouterr().out)
 

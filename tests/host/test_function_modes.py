@@ -32,9 +32,9 @@ class Model(torch.nn.Module):
 class AddsKeys(TorchFunctionMode):
     """Appends another rank's keys. It knows SDPA by looking up its name, as ParaAttention does."""
 
-    def __init__(self):
+    def __init__(self, heads=2):
         super().__init__()
-        self.keys = normal(1, 2, 20, 64)
+        self.keys = normal(1, heads, 20, 64)
 
     def is_sdpa(self, func):
         return func is F.scaled_dot_product_attention
@@ -125,8 +125,8 @@ def test_a_mode_with_a_graph_break(model):
 
 
 def test_a_declined_call_is_seen_once_too(model):
-    tensors = qkv(q_len=9)
-    with AddsKeys() as mode:
+    tensors = qkv(heads=128, q_len=9)
+    with AddsKeys(heads=128) as mode:
         out = model(*tensors)
     assert torch.equal(out, SDPA(**inputs_after([mode], tensors).arguments()))
     assert b200_attn.stats().declined == 1

@@ -67,7 +67,7 @@ def test_explain_compiles_whole(simulated_gpu):
         return x + len(b200_attn.explain(x, x, x, is_causal=True).kernel or "")
 
     compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="eager")
-    for x in (normal(1, 2, 300, 64), normal(1, 2, 300, 32)):
+    for x in (normal(1, 2, 300, 128), normal(1, 2, 300, 32)):
         assert torch.equal(compiled(x), attend(x))
 
 

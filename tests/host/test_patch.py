@@ -96,25 +96,6 @@ def test_other_calls_get_sdpa_s_bits_and_are_counted(shape, dtype, reason):
     assert reason in row.reason
 
 
-@pytest.mark.parametrize(
-    ("sizes", "masked", "served"),
-    [
-        ((1, 2, 64, 300, 128), False, False),
-        ((1, 2, 65, 300, 128), False, True),
-        ((1, 2, 300, 4, 128), False, True),
-        ((32, 8, 70, 70, 64), False, False),
-        ((2, 32, 126, 126, 64), False, True),  # LTX-2's audio
-        ((1, 2, 300, 77, 64), True, False),
-        ((1, 2, 300, 77, 64), False, True),
-        ((1, 2, 300, 77, 128), True, True),
-    ],
-)
-def test_the_shapes_that_sdpa_is_faster_at_stay_with_it(sizes, masked, served):
-    with b200_attn.patch():
-        F.scaled_dot_product_attention(*qkv(*sizes), normal(1, sizes[3]) if masked else None)
-    assert b200_attn.stats().reasons == ({} if served else {"SDPA is faster at this shape": 1})
-
-
 def test_speed_is_no_reason_for_a_direct_call_or_in_strict_mode():
     tensors = qkv(64, 2, 16)
     b200_attn.attention(*tensors)
@@ -216,7 +197,7 @@ def test_the_speed_rule_puts_no_guard_on_a_length():
             check(Inputs(query, key, value), compiled(query, key, value))
         assert (counter.frame_count, b200_attn.stats().served) == (1, 2)
         torch.compiler.reset()
-        compiled(*qkv(q_len=20))  # a size that is fixed still counts
+        compiled(*qkv(32, 8, 20))  # a size that is fixed still counts
     assert b200_attn.stats().reasons == {"SDPA is faster at this shape": 1}
 
 
@@ -269,7 +250,7 @@ def test_a_fake_mode_launches_nothing(simulated_gpu, are_fake):
 
 
 def test_explain_says_what_a_patch_would_do():
-    short, long = qkv(q_len=9), qkv(q_len=LENGTH)
+    short, long = qkv(64, 2, 9), qkv(q_len=LENGTH)
     assert b200_attn.explain(*short)
     assert b200_attn.explain(*short, patched=True).reason == "SDPA is faster at this shape"
     assert b200_attn.explain(*long, patched=True) == b200_attn.explain(*long)

@@ -146,7 +146,7 @@ def test_packed_functions_and_sages_variants_are_served(simulated_gpu, install):
         (None, {"a_later_option": False}, "a_later_option is set"),
         (lambda x: x.requires_grad_(), {}, "a gradient is needed"),
         (lambda x: x[..., :32], {}, "the head size is not 64 or 128"),
-        (lambda x: x[:, :, :1], {}, "SDPA is faster at this shape"),
+        (lambda x: x.repeat(1, 32, 1, 1, 1), {}, "SDPA is faster at this shape"),
     ],
 )
 def test_a_declined_call_goes_to_the_library_and_is_counted(

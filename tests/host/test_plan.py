@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from b200_attn import _C
 from tests.support import _planner
-from tests.support.plan import TUNINGS
+from tests.support.plan import PRECISIONS, TUNINGS
 
 WORKSPACE = 2**47
 MAX_WORKSPACE_BYTES = 64 * 2**20
@@ -30,7 +30,8 @@ GPUS = [(90, 114), (90, 132), (100, 148), (103, 160)]  # architecture and SMs
 
 Facts = namedtuple(
     "Facts",
-    "workers entries item_rows key_tile partials stats tile_states index tickets order sequences",
+    "workers entries item_rows key_tile partials stats tile_states norms index tickets order"
+    " sequences",
 )
 Piece = namedtuple("Piece", "entry batch head first_row tile_begin tile_end slot")
 
@@ -40,10 +41,9 @@ def expanded(*sizes):
     return _planner.TensorInfo(2**46, _planner.ScalarType.BF16, sizes, (0, 0, sizes[-1], 1))
 
 
-def key_mask(batch, keys):
-    return _planner.TensorInfo(
-        2**45, _planner.ScalarType.BOOL, (batch, 1, 1, keys), (keys, 0, 0, 1)
-    )
+def key_mask(batch, keys, is_additive):
+    dtype = _planner.ScalarType.BF16 if is_additive else _planner.ScalarType.BOOL
+    return _planner.TensorInfo(2**45, dtype, (batch, 1, 1, keys), (keys, 0, 0, 1))
 
 
 def ceil_div(a, b):
@@ -62,7 +62,9 @@ class Problem:
     masked: bool = False
     block_size: tuple[int, int] | None = None  # of a block mask for each head
     tuning: int = 0
+    is_additive: bool = False  # of the mask
     sequences: int | None = None
+    precision: int = 0
 
     def block_mask(self):
         rows, keys = map(ceil_div, (self.q_len, self.kv_len), self.block_size)
@@ -81,11 +83,13 @@ class Problem:
             expanded(self.batch, self.heads, length, self.head_dim)
             for length in (self.q_len, self.kv_len)
         )
-        mask = key_mask(self.batch, self.kv_len) if self.masked else None
+        mask = key_mask(self.batch, self.kv_len, self.is_additive) if self.masked else None
         blocks = self.block_mask() if self.block_size else None
         offsets = None if self.sequences is None else self.offsets()
-        tuning = _planner.Tuning(self.tuning)
-        call = _planner.Call(query, key, key, mask, self.causal, None, blocks, offsets, tuning)
+        preferences = _planner.Tuning(self.tuning), _planner.Precision(self.precision)
+        call = _planner.Call(
+            query, key, key, mask, self.causal, None, blocks, offsets, *preferences, False
+        )
         return _planner.plan(call, query, 0, WORKSPACE, *self.gpu)
 
     def keys_seen_by(self, row):
@@ -102,8 +106,9 @@ block_sizes = st.none() | st.tuples(block_sides, block_sides)
 def problems(gpus, lengths, block_sizes=block_sizes):
     sizes = st.integers(1, 3), st.integers(1, 48), lengths, lengths, st.sampled_from([64, 128])
     corners = st.sampled_from([NONE, *CORNERS])
+    flags = st.booleans()
     tunings = st.sampled_from([0, 0, *TUNINGS.values()])
-    return st.builds(Problem, gpus, *sizes, corners, st.booleans(), block_sizes, tunings)
+    return st.builds(Problem, gpus, *sizes, corners, flags, block_sizes, tunings, flags)
 
 
 def near_a_tile_edge(max_tiles):
@@ -134,8 +139,9 @@ def walk(tmp_path_factory):
 
     def run(launches):
         params = attention_launch(launches)["params"]
-        if launches[0]["kernel"] == "classify_mask_tiles":
-            params += launches[0]["params"]
+        for launch in launches:
+            if launch["kernel"] in ("classify_mask_tiles", "bound_scores"):
+                params += launch["params"]
         text = subprocess.check_output(program, input=params)
         facts, *pieces = (map(int, line.split()) for line in text.splitlines())
         return Facts(*facts), [Piece(*piece) for piece in pieces]
@@ -191,6 +197,9 @@ def assert_apart(regions, workspace_bytes):
 
 @seeded
 @given(problems(any_gpus, near_a_tile_edge(70)))
+@example(Problem((90, 132), 2, 32, 4000, 1024, masked=True, is_additive=True))
+@example(Problem((90, 132), 2, 32, 128, 1024, masked=True, is_additive=True))
+@example(Problem((90, 132), 2, 32, 4000, 128, masked=True, is_additive=True))
 def test_each_helper_runs_if_needed_and_has_room_of_its_own(walk, problem):
     launches, workspace_bytes = problem.plan()
     facts, pieces = walk(launches)
@@ -200,8 +209,12 @@ def test_each_helper_runs_if_needed_and_has_room_of_its_own(walk, problem):
     slots = [piece.slot for piece in pieces if piece.slot >= 0]
     assert len(set(slots)) == len(slots)
     has_tickets, has_index = facts.entries > facts.workers, problem.masked or problem.block_size
+    may_be_padded = problem.masked and problem.is_additive
+    hides_keys = problem.causal != NONE or problem.block_size
+    is_bounded = may_be_padded and not hides_keys and min(problem.q_len, problem.kv_len) > 128
     runs = {
         "classify_mask_tiles": problem.masked,
+        "bound_scores": is_bounded,
         "index_tiles": has_index,  # it zeroes the tickets too
         "reset_tickets": has_tickets and not has_index,
         "order_entries": facts.order,
@@ -217,6 +230,8 @@ def test_each_helper_runs_if_needed_and_has_room_of_its_own(walk, problem):
         regions += [(facts.partials, rows * problem.head_dim * 4), (facts.stats, rows * 2 * 4)]
     if problem.masked:
         regions += [(facts.tile_states, problem.batch * key_tiles)]
+    if is_bounded:
+        regions += [(facts.norms, launches[1]["grid"] * 2 * 4)]
     if has_index:
         rows = problem.batch if problem.masked else 1
         if problem.block_size:
@@ -258,8 +273,9 @@ def test_a_packed_map_begins_with_its_tensor_and_each_window_ends_at_its_row(tot
     start, sizes, strides = 2**46, (1, 1, total, 128), (0, 0, row_bytes // 2, 1)
     tensor = _planner.TensorInfo(start, _planner.ScalarType.BF16, sizes, strides)
     offsets = Problem(GPUS[0], 1, 1, total, total, sequences=2).offsets()
+    preferences = _planner.Tuning(0), _planner.Precision(0)
     call = _planner.Call(
-        tensor, tensor, tensor, None, NONE, None, None, offsets, _planner.Tuning(0)
+        tensor, tensor, tensor, None, NONE, None, None, offsets, *preferences, False
     )
     launches, _ = _planner.plan(call, tensor, 0, WORKSPACE, *GPUS[0])
     for tensor_map in attention_launch(launches)["tensor_maps"]:
@@ -343,21 +359,42 @@ def test_launches_are_within_the_limits_at_any_length(problem):
             assert all(0 < size <= 2**32 for size in tensor_map["sizes"])
             assert all(step % 16 == 0 and step < 2**40 for step in tensor_map["stride_bytes"])
             assert all(0 < size <= 256 for size in tensor_map["box"])
-            assert 2 * tensor_map["box"][0] <= 128
+            assert tensor_map["element_bytes"] * tensor_map["box"][0] <= 128
 
 
 @pytest.mark.parametrize("gpu", GPUS)
 def test_the_plan_can_reach_each_kernel_in_the_table(gpu):
     built = {kernel.name for kernel in _C.kernels() if kernel.arch == gpu[0]}
     choices = (1, 256, 9000), (1, 9000), (64, 128), (NONE, LOWER_RIGHT)
-    kinds = [{"masked": True}, {"block_size": (128, 128)}, {"sequences": 3}]
+    kinds = [{"masked": True, "is_additive": True}, {"block_size": (128, 128)}, {"sequences": 3}]
     kinds += [{"tuning": each} for each in TUNINGS.values()]
-    planned = {
+    # 8 bits pay only for a long call, and under a block mask for a very long one.
+    long = Problem(gpu, 1, 12, 75600, 75600, precision=PRECISIONS["8bit"])
+    in_eight_bits = long, replace(long, masked=True), replace(long, block_size=(128, 128))
+    planned = {launch["kernel"] for each in in_eight_bits for launch in each.plan()[0]}
+    planned |= {
         launch["kernel"]
         for *options, kind in itertools.product(*choices, kinds)
         for launch in Problem(gpu, 1, 12, *options, **kind).plan()[0]
     }
-    assert planned == {name for name in built if "fp16" not in name}
+    # The helpers are built for every architecture, also for one that has no 8-bit kernels.
+    unused = {"measure_channels", "finish_channels", "quantise"} if gpu[0] == 103 else set()
+    assert planned == {name for name in built if "fp16" not in name} - unused
+
+
+@pytest.mark.parametrize(
+    ("heads", "query_tiles", "cluster"),
+    [
+        (4, 34, 2),  # no CTA is idle
+        (3, 33, 2),  # the idle ones find room in the only wave
+        (4, 33, 1),  # they would make a second
+        (8, 33, 1),  # or a third
+        (400, 33, 2),  # one wave in a hundred does not matter
+    ],
+)
+def test_hopper_does_not_pair_its_ctas_where_the_idle_ones_add_a_wave(heads, query_tiles, cluster):
+    launches, _ = Problem((90, 132), 1, heads, query_tiles * 128, 512).plan()
+    assert attention_launch(launches)["cluster"] == cluster
 
 
 def cleared_bits(problem):

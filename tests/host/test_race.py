@@ -82,7 +82,7 @@ def test_the_patch_leaves_a_slower_kernels_calls_to_sdpa_and_says_so_once(slow_b
             assert torch.equal(F.scaled_dot_product_attention(*tensors), expected)
         assert b200_attn.stats(reset=True).reasons == {REASON: 2}
         F.scaled_dot_product_attention(*inputs(dtype=torch.float16))
-        F.scaled_dot_product_attention(*tensors, torch.zeros(1, 300))
+        F.scaled_dot_product_attention(*tensors, torch.ones(1, 300, dtype=torch.bool))
     assert len(caught) == 1
     assert b200_attn.stats().kernels == {f"sm_100a/{KERNEL}_masked": 1}
     assert b200_attn.explain(*tensors, patched=True).reason == REASON

@@ -26,7 +26,7 @@ TENSOR_CHANGES = {
     "strides": lambda tensor: tensor.mT.contiguous().mT,
     "nested": lambda tensor: torch.nested.as_nested_tensor(list(tensor)),
     "sparse": lambda tensor: tensor.to_sparse(),
-    "gradient": lambda tensor: tensor.clone().requires_grad_(),
+    "gradient": lambda tensor: tensor.to(torch.bfloat16, copy=True).requires_grad_(),
     "subclass": lambda tensor: tensor.as_subclass(type("Other", (torch.Tensor,), {})),
 }
 OPTIONS = [{"dropout_p": 0.5}, {"is_causal": True}, {"scale": 1e35}, {"enable_gqa": False}]
@@ -39,14 +39,18 @@ CONTEXTS = {
 }
 
 
-def ordinary(q_len=66):
+def ordinary(q_len=66, kv_len=130):
     return {
-        "query": normal(1, q_len, 4, 64).transpose(1, 2),
-        "key": normal(1, 2, 130, 64),
-        "value": normal(1, 2, 130, 64),
-        "attn_mask": normal(q_len, 130),
+        "query": normal(1, q_len, 4, 128).transpose(1, 2),
+        "key": normal(1, 2, kv_len, 128),
+        "value": normal(1, 2, kv_len, 128),
+        "attn_mask": normal(q_len, kv_len) > -1,
         "enable_gqa": True,
     }
+
+
+def faster_in_sdpa():
+    return ordinary(kv_len=9)
 
 
 def fate(attend, arguments, context):
@@ -122,8 +126,8 @@ def test_what_only_strict_mode_or_attention_serves_is_otherwise_left_to_sdpa():
         (b200_attn.attention, contextlib.nullcontext),
     ]:
         with context():
-            remembered(attend, ordinary(9))
-        b200_attn.sdpa(**ordinary(9))
+            remembered(attend, faster_in_sdpa())
+        b200_attn.sdpa(**faster_in_sdpa())
         assert b200_attn.stats().reasons == {"SDPA is faster at this shape": 1}
 
 
@@ -134,11 +138,11 @@ def test_a_setting_that_changes_during_a_decision_does_not_outlive_it(monkeypatc
         others.enter_context(b200_attn.strict())
         return reason(call)
 
-    b200_attn.attention(**ordinary(9))
+    b200_attn.attention(**faster_in_sdpa())
     with contextlib.ExitStack() as others, monkeypatch.context() as patches:
         patches.setattr(policy, "reason", as_another_thread_turns_strict)
-        b200_attn.sdpa(**ordinary(9))
-    b200_attn.sdpa(**ordinary(9))
+        b200_attn.sdpa(**faster_in_sdpa())
+    b200_attn.sdpa(**faster_in_sdpa())
     assert (b200_attn.stats().served, b200_attn.stats().declined) == (2, 1)
 
 
@@ -193,19 +197,19 @@ def test_a_view_that_only_the_math_backend_takes(name, offset, step, monkeypatch
     monkeypatch.setattr(_torch, "choose_sdpa_backend", choose_as_on_a_gpu)
     first = ordinary()
     strides = [stride * step for stride in first[name].stride()]
-    view = normal(2**16).as_strided(first[name].shape, strides, offset)
+    view = normal(2**17).to(first[name]).as_strided(first[name].shape, strides, offset)
     assert_unaffected(b200_attn.sdpa, first, {**first, name: view})
 
 
 @pytest.mark.parametrize("attend", ENTRIES)
 def test_another_query_that_is_familiar_too(attend):
-    first = {**ordinary(), "query": normal(1, 4, 67, 64)[:, :, :66], "attn_mask": None}
-    longer = normal(1, 4, 67, 64)
+    first = {**ordinary(), "query": normal(1, 4, 67, 128)[:, :, :66], "attn_mask": None}
+    longer = normal(1, 4, 67, 128)
     remembered(attend, first)
     for _ in range(2):
         attend(**{**first, "query": longer})
     [row] = b200_attn.stats().rows
-    assert row.shape.startswith("[1,4,67,64]")
+    assert row.shape.startswith("[1,4,67,128]")
 
 
 @pytest.mark.parametrize("attend", ENTRIES)

@@ -34,8 +34,9 @@ ENTRY_POINTS = dict(
 def _restored(monkeypatch):
     monkeypatch.setattr(sys, "argv", list(sys.argv))
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setenv(run.SWITCH, "")  # so that it is restored
-    monkeypatch.delenv(run.SWITCH)
+    for variable in (run.SWITCH, run.PRECISION):
+        monkeypatch.setenv(variable, "")  # so that it is restored
+        monkeypatch.delenv(variable)
     yield
     run._patch_once.cache_clear()
 
@@ -64,8 +65,30 @@ def test_a_module_that_fails_still_gets_its_table(install, capsys):
     assert "1 declined" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("arguments", "words"), [([], "needs a script"), (["no.py"], "'no.py'")])
-def test_a_missing_script_is_named(arguments, words, capsys):
+@pytest.mark.parametrize(("flags", "precision"), [([], "exact"), (["--precision", "8bit"], "8bit")])
+def test_the_precision_reaches_the_program_and_its_workers(
+    pinned_gpu, install, monkeypatch, flags, precision
+):
+    monkeypatch.setenv(run.PRECISION, "8bit")  # only the flag asks
+    program = "import torch\nx = torch.ones(1, 1, 66, 128).half()\n"
+    install({"a_program.py": f"{program}torch.nn.functional.scaled_dot_product_attention(x, x, x)"})
+    assert pinned_gpu.precisions_of(main, ["run", *flags, "-m", "a_program"]) == [precision]
+    assert os.environ[run.PRECISION] == precision
+
+
+def test_the_entry_point_names_the_variable_with_a_wrong_precision(monkeypatch):
+    monkeypatch.setenv(run.SWITCH, "1")
+    monkeypatch.setenv(run.PRECISION, "8")
+    with pytest.raises(ValueError, match=f"in {run.PRECISION}, precision must be .*, not '8'"):
+        run.plugin()
+    assert F.scaled_dot_product_attention is _torch.stock_sdpa
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [([], "needs a script"), (["no.py"], "'no.py'"), (["--precision", "8"], "invalid choice")],
+)
+def test_a_bad_argument_is_named(arguments, words, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["run", *arguments])
     assert words in capsys.readouterr().err

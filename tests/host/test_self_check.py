@@ -11,13 +11,13 @@ from torch.utils._pytree import tree_leaves
 import b200_attn
 from b200_attn._kernels import devices, errors, load, probes, self_check, table
 from tests.support.oracle import Inputs, check
-from tests.support.plan import plan
+from tests.support.plan import PRECISIONS, plan
 from tests.support.simulated_gpu import as_in_a_new_process
 from tests.support.tensors import as_transposed, normal, qkv
 
 UNDER_LOAD = 2  # launches, whose bits are compared
-PROBES = 7 + UNDER_LOAD  # of an unmasked variant
-MASKED_PROBES = 6 + UNDER_LOAD  # of a masked one, on Blackwell
+PROBES = 2 * (7 + UNDER_LOAD)  # with no mask at head size 64: the default's, and the narrow one's
+MASKED_PROBES = 8 + UNDER_LOAD  # of a masked one, on Blackwell
 
 
 @pytest.fixture
@@ -127,6 +127,20 @@ def test_a_fault_warns_and_sends_every_later_call_to_sdpa(b200, fault):
     assert b200.launches == []
 
 
+def test_the_narrow_variant_is_checked_before_the_plan_can_pick_it_and_is_not_raced(b200):
+    narrow, tensors = "attention_bf16_d64_narrow", qkv(1, 4, 100)
+    b200.times[narrow] = 2.0
+    assert b200_attn.explain(*tensors, patched=True).kernel == f"sm_100a/{narrow}"
+    assert b200.kernels.count(narrow) == PROBES // 2
+    assert not self_check._slower
+
+
+def test_a_fault_of_the_narrow_variant_is_found(b200):
+    b200.spoil = lambda inputs, out, lse: b200.kernels[-1].endswith("narrow") and out.neg_()
+    with pytest.warns(RuntimeWarning, match="SELF-CHECK FAILED for sm_100a/.*_narrow"):
+        assert not b200_attn.explain(*qkv())
+
+
 def test_a_failure_withdraws_the_variants_that_had_passed(b200):
     assert b200_attn.explain(*qkv())
     b200.spoil = lambda inputs, out, lse: out[lse.isneginf()].numel() and out.add_(1e-20)
@@ -154,6 +168,13 @@ def test_the_height_of_the_blocks_picks_the_variant_to_check(b200, monkeypatch, 
         assert b200_attn.stats(reset=True).kernels == {kernel: 1}
 
 
+def plan_of(probe, **gpu):
+    tensors = probe.query, probe.key, probe.value, probe.mask
+    options = probe.causal, probe.scale, True, *(probe.pattern or ())
+    preferences = {"tuning": probe.tuning, "precision": PRECISIONS[probe.precision]}
+    return plan(*tensors, *options, **preferences, pinned=True, **gpu)
+
+
 @pytest.mark.parametrize(("arch", "sm_count"), [(90, 132), (100, 148), (103, 160)])
 def test_on_a_whole_gpu_the_probes_choose_their_variant_and_every_helper(b200, arch, sm_count):
     b200.arch, b200.sm_count = arch, sm_count
@@ -162,15 +183,19 @@ def test_on_a_whole_gpu_the_probes_choose_their_variant_and_every_helper(b200, a
     for variant in (each for each in built if each.name.startswith("attention_bf16")):
         launched = set()
         for probe in probes.probes(torch.device("cpu"), table.VARIANTS[variant.index]):
-            tensors = probe.query, probe.key, probe.value, probe.mask
-            options = probe.causal, probe.scale, True, *(probe.pattern or ())
-            planned = plan(*tensors, *options, tuning=probe.tuning, arch=arch, sm_count=sm_count)
+            planned = plan_of(probe, arch=arch, sm_count=sm_count)
             assert planned.kernel == variant.index, probe.name
             launched.update(each.kernel for each in planned.launches)
-        for_masks = {"classify_mask_tiles", "index_tiles", "order_entries"}
+        for_masks = {"classify_mask_tiles", "bound_scores", "index_tiles", "order_entries"}
         unused = {"list_sequences", "reset_tickets"} if variant.features.masked else for_masks
         if variant.features.tuning_name == "pairs":
             unused = unused | {"list_sequences"}
+        if variant.features.sparse:  # beside a block mask, no padding is left out
+            unused = unused | {"bound_scores"}
+        if table.VARIANTS[variant.index].precision == "exact":
+            unused = unused | {"measure_channels", "finish_channels", "quantise"}
+        else:  # it takes no packed sequences, and no mask that could hold finite padding
+            unused = unused | {"list_sequences", "bound_scores"}
         assert launched == {variant.name} | helpers - unused
 
 
@@ -267,9 +292,7 @@ def test_the_call_of_video_size_gives_every_sm_many_items(monkeypatch, arch, sm_
     )
     for index, variant in table.variants_of(arch).items():
         probe = load.probe(torch.device("cpu"), variant)
-        tensors = probe.query, probe.key, probe.value, probe.mask
-        options = False, None, True, *(probe.pattern or ())
-        planned = plan(*tensors, *options, tuning=probe.tuning, arch=arch, sm_count=sm_count)
+        planned = plan_of(probe, arch=arch, sm_count=sm_count)
         assert planned.kernel == index
         assert sm_count in [each.grid for each in planned.launches]
         assert planned.out[..., 0].numel() / 256 / sm_count > 5.9

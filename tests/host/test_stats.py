@@ -10,7 +10,7 @@ from tests.support.tensors import misaligned, qkv
 
 
 def test_counts_and_prints_a_table(simulated_gpu):
-    query, key, value = qkv(1, 2, 9, 11)
+    query, key, value = qkv(1, 2, 9, 11, head_dim=128)
     b200_attn.attention(*qkv(head_dim=8, dtype=torch.float32), is_causal=True)
     b200_attn.attention(query, key, value, torch.zeros(11))
     b200_attn.attention(query, key, value)
@@ -18,12 +18,15 @@ def test_counts_and_prints_a_table(simulated_gpu):
 
     stats = b200_attn.stats()
     assert (stats.served, stats.declined, stats.copies) == (3, 1, 1)
-    assert stats.kernels == {"sm_90a/attention_bf16_d64": 2, "sm_90a/attention_bf16_d64_masked": 1}
+    assert stats.kernels == {
+        "sm_90a/attention_bf16_d128": 2,
+        "sm_90a/attention_bf16_d128_masked": 1,
+    }
     assert [" ".join(line.split()) for line in str(stats).splitlines()] == [
         "b200_attn: 3 served, 1 declined, 1 copies of q, k or v",
         "query x key served declined copies kernel or reason",
-        "[1,2,9,64] x [1,2,11,64] bfloat16 2 0 1 sm_90a/attention_bf16_d64",
-        "[1,2,9,64] x [1,2,11,64] bfloat16 masked 1 0 0 sm_90a/attention_bf16_d64_masked",
+        "[1,2,9,128] x [1,2,11,128] bfloat16 2 0 1 sm_90a/attention_bf16_d128",
+        "[1,2,9,128] x [1,2,11,128] bfloat16 masked 1 0 0 sm_90a/attention_bf16_d128_masked",
         "[1,2,9,8] x [1,2,9,8] float32 causal 0 1 0 "
         "the dtype is torch.float32, not bfloat16 or float16",
     ]
@@ -40,9 +43,9 @@ def test_reset_returns_the_last_counts_and_snapshots_do_not_change():
 def test_ever_new_shapes_do_not_grow_the_table(simulated_gpu, monkeypatch):
     monkeypatch.setattr(_stats, "_MAX_ROWS", 3)
     for length in range(1, 11):
-        b200_attn.attention(*qkv(q_len=length))
+        b200_attn.attention(*qkv(q_len=length, head_dim=128))
     stats = b200_attn.stats()
-    assert stats.kernels == {"sm_90a/attention_bf16_d64": 10}
+    assert stats.kernels == {"sm_90a/attention_bf16_d128": 10}
     assert len(stats.rows) == 4
     assert (stats.rows[0].shape, stats.rows[0].calls) == ("(other)", 7)
 

@@ -17,7 +17,7 @@ SOURCES = {
 # Each may import from those before it.
 LAYERS = [
     *("_C", "_torch", "_compiler", "_tracing", "_warnings", "_strict", "_arguments", "_pattern"),
-    *("_export", "_blockwise", "_packed", "masks"),
+    *("_precision", "_export", "_blockwise", "_packed", "masks"),
     *("_kernels", "_stats", "_backends", "_routing", "_patch", "_functional", "__init__"),
     *("integrations", "_cli", "__main__"),
 ]
@@ -56,7 +56,7 @@ def test_imports_go_one_way(file):
     layer = Path(file).parts[0].removesuffix(".py")
     allowed = LAYERS[: LAYERS.index(layer) + 1]
     if layer == "integrations":
-        allowed = ["__init__", "integrations"]  # public names only
+        allowed = ["__init__", "integrations", "_precision"]  # of what is private, only that
     assert layers_used(SOURCES[file]) <= set(allowed)
 
 

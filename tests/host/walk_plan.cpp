@@ -1,6 +1,6 @@
 // Reads an attention launch's parameters from standard input, and after them those of
-// classify_mask_tiles if it runs. Prints a line of facts about the launch, then a line for each
-// piece that the kernels' own code finds in its entries.
+// classify_mask_tiles and bound_scores, if they run. Prints a line of facts about the launch, then
+// a line for each piece that the kernels' own code finds in its entries.
 #include <algorithm>
 #include <cinttypes>
 #include <cstdio>
@@ -16,15 +16,17 @@ int main() {
   using namespace b200_attn;
   AttentionParams params;
   ClassifyParams classify;
+  BoundParams bound;
   if (std::fread(&params, sizeof(params), 1, stdin) != 1) return 1;
   if (std::fread(&classify, sizeof(classify), 1, stdin) != 1) classify = {};
+  if (std::fread(&bound, sizeof(bound), 1, stdin) != 1) bound = {};
   const Schedule& schedule = params.schedule;
   const Dealing& dealing = params.dealing;
   std::printf("%d %d %d %d", schedule.workers, schedule.entries, schedule.item_rows, kKeyTile);
   for (const uint64_t address :
        {params.partials.out_address, params.partials.stats_address, classify.states_address,
-        params.tile_index.address, dealing.tickets_address, dealing.order_address,
-        dealing.sequences_address}) {
+        bound.norms_address, params.tile_index.address, dealing.tickets_address,
+        dealing.order_address, dealing.sequences_address}) {
     std::printf(" %" PRIu64, address);
   }
   std::printf("\n");

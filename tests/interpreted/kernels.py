@@ -1,4 +1,4 @@
-"""The attention kernels of this build, and how a call comes to take one of them."""
+"""The exact attention kernels of this build, and how a call comes to take one of them."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -35,7 +35,8 @@ def _built(index):
     return Built(kernel.arch, kernel.name, variant, features.masking, tuning)
 
 
-KERNELS = [_built(index) for index in table.VARIANTS]
+# The 8-bit kernels have other tolerances, and tests of their own.
+KERNELS = [_built(index) for index, each in table.VARIANTS.items() if each.precision == "exact"]
 ALTERNATIVES = [kernel for kernel in KERNELS if kernel.tuning != "default"]
 
 

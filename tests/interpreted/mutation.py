@@ -41,21 +41,22 @@ class Workload:
 
     inputs: Inputs
     sm_count: int
+    is_baseline: bool = False  # the lines that it executes get no mutants, so that the rest do
 
 
 @dataclass(frozen=True, eq=False)
 class Target:
     """A kernel, the calls that reach its code, and the faults that suit it.
 
-    The result is the call's output and LSE. Neither can show the order of work, so the result of a
-    kernel that `ranks` work is the workspace as it leaves it.
+    The result is the call's output and LSE. Neither can show the order of work, or a tile that is
+    computed needlessly. So `by_workspace`, it is the workspace as the kernel leaves it.
     """
 
     arch: int
     kernel: str
     make_workloads: Callable[[], list[Workload]]
     faults: list[Fault]
-    ranks: bool = False
+    by_workspace: bool = False
     tuning: str = "default"
 
     def __str__(self):
@@ -72,16 +73,27 @@ class Target:
         runs = []
         for workload in self.make_workloads():
             executed = {}
-            result = self.run(workload, self.ptx, executed=executed)
+            result = self.run(workload, self.ptx, executed=executed, schedule=SCHEDULES[0])
             runs.append(Original(workload, result, executed[self.kernel]))
         return runs
+
+    @functools.cached_property
+    def _confirmed(self):
+        return {(original.workload, SCHEDULES[0]) for original in self.originals}
+
+    def confirm(self, original, schedule):
+        """A mutant is to blame only for what the unchanged kernel does not do on that schedule."""
+        if (original.workload, schedule) not in self._confirmed:
+            result = self.run(original.workload, self.ptx, schedule=schedule)
+            assert all(map(_same_bits, result, original.result)), f"{schedule} changes the original"
+            self._confirmed.add((original.workload, schedule))
 
     def gpu(self, workload):
         return {"arch": self.arch, "sm_count": workload.sm_count, "tuning": self.tuning}
 
     def run(self, workload, ptx, **options):
         call = plan_inputs(workload.inputs, **self.gpu(workload))
-        if self.ranks:
+        if self.by_workspace:
             position = [launch.kernel for launch in call.launches].index(self.kernel)
             call = replace(call, launches=call.launches[: position + 1])
         run_plan(
@@ -90,7 +102,7 @@ class Target:
             edit=lambda kernel, original: ptx if kernel == self.kernel else original,
             **options,
         )
-        return (call.workspace,) if self.ranks else (call.out, call.lse)
+        return (call.workspace,) if self.by_workspace else (call.out, call.lse)
 
 
 class Original(NamedTuple):
@@ -116,6 +128,9 @@ class Mutant(NamedTuple):
 def mutants(fault, target):
     ptx = target.ptx
     executed = set().union(*(original.executed_lines for original in target.originals))
+    for original in target.originals:
+        if original.workload.is_baseline:
+            executed -= original.executed_lines
     by_opcode = {}
     for match in re.finditer(fault.pattern, ptx):
         assert "\n" not in match[0], "a mutant must keep the original's line numbers"
@@ -135,6 +150,7 @@ def verdict(target, mutant):
     reaching = [each for each in target.originals if mutant.line in each.executed_lines]
     for schedule in SCHEDULES:
         for original in reaching:
+            target.confirm(original, schedule)
             try:
                 result = target.run(original.workload, ptx, schedule=schedule)
             except Finding as finding:

@@ -1,11 +1,13 @@
 """Which runs of the cases are made by default. `--exhaustive` makes the others too."""
 
+import random
 import re
 
 import pytest
 
 from tests.interpreted.checks import seed_of
 from tests.ptx_interpreter import SCHEDULES
+from tests.support.interpreter import ARCHITECTURES
 
 # These few have 130 to 3,130 tiles each, and would take most of the time.
 _LARGE = re.compile(
@@ -28,7 +30,12 @@ def is_large(name):
 
 def pick(choices, *names):
     """One of them, by a seed that the names give."""
-    return choices[seed_of(*names) % len(choices)]
+    return random.Random(seed_of(*names)).choice(choices)
+
+
+def one_in(count, *names):
+    """True for one in so many names."""
+    return random.Random(seed_of(*names)).randrange(count) == 0
 
 
 def one_schedule(*names):
@@ -40,3 +47,9 @@ def run(*values, is_sampled):
     """A parameter set, named after its values."""
     marks = [] if is_sampled else [pytest.mark.exhaustive]
     return pytest.param(*values, marks=marks, id="-".join(map(str, values)))
+
+
+# For a test of code that sm_103a shares with sm_100a, which is all but the softmax.
+one_of_each_family = pytest.mark.parametrize(
+    "arch", [run(arch, is_sampled=arch != 103) for arch in ARCHITECTURES]
+)

@@ -23,7 +23,7 @@ from tests.support.interpreter import kernel_directory, plan_inputs, read_ptx
 from tests.support.oracle import Inputs
 
 _MAP_BYTES = 128
-_LARGE_SUM, _EXTREME_REFERENCE = "0f4B800000", "0f49800000"  # of common/softmax.cuh
+_FILL_REFERENCE = "0f44800000"  # of common/softmax.cuh
 
 
 def simplify(ptx):
@@ -44,18 +44,17 @@ def simplify(ptx):
 
 
 def kinds_of_tile(ptx):
-    """In bf16, votes on a large reference or sum decide whether the next tile takes its maximum.
+    """A vote, on a large reference among other things, decides whether the next tile is careful.
 
-    The first tile always does, and SentryWard cannot pin a branch for the later ones alone.
+    The first tile always is, and SentryWard cannot pin a branch for the later ones alone.
     """
-    if _LARGE_SUM not in ptx:
-        return {"careful tiles": ptx}
-    vote = (
-        rf"(setp\.gt\.f32\s+(%p\d+), %\w+, (?:{_LARGE_SUM}|{_EXTREME_REFERENCE});[^$]*?)"
-        r"vote\.sync\.any\.pred\s+(%p\d+), \2,[^;]*;"
+    vote = re.compile(
+        rf"(setp\.gt\.f32[^;]*{_FILL_REFERENCE};[^$]*?)vote\.sync\.any\.pred\s+(%p\d+),[^;]*;"
     )
+    if not vote.search(ptx):
+        sys.exit("The vote on careful tiles was not found. Has kFillReference changed?")
     return {
-        kind: re.sub(vote, rf"\1setp.ne.u32 \3, {answer}, 0;", ptx)
+        kind: vote.sub(rf"\1setp.ne.u32 \2, {answer}, 0;", ptx)
         for answer, kind in enumerate(("a plain tile", "careful tiles"))
     }
 
@@ -77,7 +76,7 @@ def describe(call):
                 "parameter": 0,
                 "offset": offset,
                 "object": name,
-                "element_type": tensor_map.dtype.replace("fp", "f"),
+                "element_type": f"u{8 * tensor_map.element_bytes}",
                 "rank": len(tensor_map.sizes),
                 "base_byte_offset": 0,
                 "global_shape": tensor_map.sizes,

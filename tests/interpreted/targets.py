@@ -20,16 +20,22 @@ def attention(arch, variant, make_workloads, kernel_faults, suffix="", **options
     return Target(arch, name, make, kernel_faults, tuning=kernel.tuning)
 
 
+_BLACKWELL = protocol.with_second_try(protocol.BLACKWELL)
+
 TARGETS = [
     attention(90, BF16_128, workloads.three_items, protocol.HOPPER, item_rows=256),
     attention(90, BF16_64, workloads.three_items, protocol.HOPPER, item_rows=384),  # 3 warpgroups
-    attention(100, BF16_128, workloads.three_items, protocol.BLACKWELL, item_rows=256),
+    attention(100, BF16_128, workloads.three_items, _BLACKWELL, item_rows=256),
     attention(90, BF16_128, workloads.short_items, work.SCHEDULER + work.MAIL),
     attention(100, BF16_64, workloads.short_items, work.SCHEDULER),
-    attention(90, FP16_128, workloads.one_steep_item, arithmetic.HOPPER_FP16),
-    attention(100, FP16_64, workloads.one_steep_item, arithmetic.BLACKWELL_FP16),
-    attention(90, FP16_128, workloads.rare_rows, arithmetic.VOTES),
-    attention(100, FP16_64, workloads.rare_rows, arithmetic.VOTES),
+    attention(90, FP16_128, workloads.mild_and_steep, arithmetic.HOPPER_FP16),
+    attention(100, FP16_64, workloads.mild_and_steep, arithmetic.BLACKWELL_FP16),
+    attention(90, FP16_128, workloads.rare_rows, arithmetic.HOPPER_VOTES),
+    attention(100, FP16_64, workloads.rare_rows, arithmetic.BLACKWELL_VOTES),
+    attention(90, FP16_64, workloads.two_jumps, arithmetic.HOPPER_RANGE_CHECK),
+    attention(100, FP16_128, workloads.two_jumps, arithmetic.BLACKWELL_RANGE_CHECK),
+    attention(90, FP16_64, workloads.second_tries, arithmetic.HOPPER_SECOND_TRY),
+    attention(100, FP16_128, workloads.second_tries, arithmetic.BLACKWELL_SECOND_TRY),
     attention(90, FP16_64, workloads.few_sequences, work.PACKED),
     attention(100, FP16_128, workloads.few_sequences, work.PACKED),
     attention(90, BF16_64, workloads.long_walk, work.NOTED_WALK, "_masked"),
@@ -37,8 +43,10 @@ TARGETS = [
     attention(100, FP16_64, workloads.long_walk, work.TILE_WALK, "_sparse", block_rows=TILE),
     attention(100, BF16_64, workloads.three_sparse_items, work.SPARSE, "_sparse"),
     attention(90, FP16_64, workloads.mixed_tiles, work.MASK_ENTRIES, "_masked"),
-    attention(100, BF16_64, workloads.mixed_tiles, work.MASK_ENTRIES, "_masked"),
-    attention(100, BF16_64, workloads.three_masked_items, work.ENTRIES_IN_TMEM, "_masked"),
+    attention(100, BF16_128, workloads.mixed_tiles, work.MASK_ENTRIES, "_masked"),
+    attention(100, BF16_128, workloads.three_masked_items, work.ENTRIES_IN_TMEM, "_masked"),
+    attention(90, BF16_128, workloads.staged_entries, work.ENTRY_RING, "_masked"),
+    attention(100, FP16_64, workloads.staged_entries, work.ENTRY_RING, "_masked"),
     attention(103, FP16_128, workloads.one_peak_in_each_row, arithmetic.LOADED_MAXIMUM),
     # The alternatives.
     attention(90, BF16_128, workloads.three_items, protocol.SINGLE, "_single", item_rows=128),
@@ -47,12 +55,14 @@ TARGETS = [
     ),
     attention(100, BF16_128, workloads.short_items, work.SCHEDULER + work.MAIL, "_pairs"),
     attention(100, BF16_128, workloads.three_items, protocol.SLEEP, "_sleep", item_rows=256),
-    attention(100, FP16_128, workloads.one_peak_in_each_row, arithmetic.POLYNOMIAL, "_polynomial"),
+    attention(100, FP16_128, workloads.peaks_and_a_drop, arithmetic.POLYNOMIAL, "_polynomial"),
     # The helpers have one source for all architectures.
     Target(100, "merge_splits", workloads.five_pieces, helpers.MERGE),
-    Target(100, "classify_mask_tiles", workloads.needles, helpers.MASK_TILES),
+    Target(100, "classify_mask_tiles", workloads.needles, helpers.MASK_TILES, by_workspace=True),
     Target(100, "reset_tickets", workloads.two_items, helpers.RESET),
     Target(90, "index_tiles", workloads.blocks_in_four_groups, helpers.INDEX),
-    Target(90, "order_entries", workloads.many_unequal_entries, helpers.RANKING, ranks=True),
-    Target(100, "list_sequences", workloads.many_sequences, helpers.RANKING, ranks=True),
+    Target(90, "bound_scores", workloads.padded_at_either_end, helpers.BOUND, by_workspace=True),
+    Target(90, "index_tiles", workloads.anchors_and_bounds, helpers.PADDING, by_workspace=True),
+    Target(90, "order_entries", workloads.many_unequal_entries, helpers.RANKING, by_workspace=True),
+    Target(100, "list_sequences", workloads.many_sequences, helpers.RANKING, by_workspace=True),
 ]

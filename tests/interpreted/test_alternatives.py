@@ -1,6 +1,8 @@
-"""The kernels that `tune` may choose in the default's place, on the cases that they serve."""
+"""The kernels that `tune` or the plan may choose in the default's place, on their cases."""
 
+from collections import defaultdict
 from functools import partial
+from itertools import product
 
 import pytest
 
@@ -12,13 +14,12 @@ from tests.interpreted.checks import (
     sm_count_for,
 )
 from tests.interpreted.kernels import ALTERNATIVES, aimed_at, takes
-from tests.interpreted.sampling import by_name, is_large, one_schedule, pick, run
+from tests.interpreted.sampling import by_name, is_large, one_in, one_schedule, pick, run
 from tests.ptx_interpreter import SCHEDULES
-from tests.support.cases import Draw, layouts, packed, ranges, shapes
-from tests.support.cases.case import TILE
+from tests.support.cases import MOSTLY_UNMASKED, Draw, ranges, shapes
+from tests.support.cases.case import BF16_128, FP16_128, TILE
 from tests.support.interpreter import plan_inputs
 
-_CASES = [case for part in (shapes, layouts, ranges, packed) for case in part.CASES]
 _PAIRS = [kernel for kernel in ALTERNATIVES if kernel.tuning == "pairs"]
 
 
@@ -28,19 +29,30 @@ def should_serve(kernel, inputs):
     return inputs.attn_mask is None
 
 
+# For each way to build an alternative, one in so many of the small cases and of the large ones. The
+# last three only drop the pairs, or change a wait or an exponential.
+_SHARES = {
+    ("pairs", "Blackwell"): (2, 2),
+    ("narrow", "Blackwell"): (2, 3),
+    ("narrow", "Hopper"): (2, 4),
+    ("single", "Hopper"): (3, 4),
+    ("sleep", "Blackwell"): (4, None),
+    ("polynomial", "Blackwell"): (2, None),
+}
+
+
 def runs():
-    """Each tuning takes each small case on one of its architectures, and pairs in both dtypes."""
-    for name, variants in by_name(_CASES).items():
-        for tuning in sorted({kernel.tuning for kernel in ALTERNATIVES}):
-            kernels = [kernel for kernel in ALTERNATIVES if kernel.tuning == tuning]
-            arch = pick(kernels, name, tuning).arch
+    """A case that is chosen runs in one dtype, on one of the family's architectures."""
+    builds = defaultdict(list)
+    for kernel in ALTERNATIVES:
+        builds[kernel.tuning, "Hopper" if kernel.arch == 90 else "Blackwell"].append(kernel)
+    for name, variants in by_name(MOSTLY_UNMASKED).items():
+        for build, kernels in builds.items():
             every = [(c, k) for c in variants for k in kernels if c.variant == k.variant]
-            sample = [(case, kernel) for case, kernel in every if kernel.arch == arch]
-            if is_large(name):  # the other tunings only change a wait or an exponential
-                sample = sample[:1] if tuning in ("pairs", "single") else []
-            elif tuning != "pairs" and sample:
-                sample = [pick(sample, name, tuning, "dtype")]
-            yield from (run(*each, is_sampled=each in sample) for each in every)
+            share = _SHARES[build][is_large(name)]
+            is_chosen = every and share and one_in(share, name, build)
+            sampled = pick(every, name, build, "kernel") if is_chosen else None
+            yield from (run(*each, is_sampled=each == sampled) for each in every)
 
 
 @pytest.mark.parametrize(("case", "kernel"), list(runs()))
@@ -61,8 +73,8 @@ def test_case(case, kernel, exhaustive):
 
 def overflow_in_either_cta(draw):
     """In the first CTA of a pair, in the second, in both, and in the last item."""
-    inputs = ranges.jump(draw, 200, slice(3, 9), rows=300, q_len=400, kv_len=260, heads=7)
-    inputs.query[:, [0, 3], 5, 0] = inputs.query[:, [2, 3], 399, 0] = 200
+    inputs = ranges.overflow(draw, slice(3, 9), rows=300, q_len=400, kv_len=260, heads=7)
+    inputs.query[:, [0, 3], 5, 0] = inputs.query[:, [2, 3], 399, 0] = ranges.OVERFLOW_HEIGHT
     return inputs
 
 
@@ -75,10 +87,14 @@ _CALLS = {
 }
 
 
-@pytest.mark.parametrize(
-    "kernel", [run(kernel, is_sampled=kernel.arch == 100) for kernel in _PAIRS]
-)
-@pytest.mark.parametrize("kind", _CALLS)
+def moving_runs():
+    """By default each call runs on sm_100a, in one type. Only bf16 has a redo."""
+    sampled = {"ragged": BF16_128, "grouped": FP16_128, "redo": BF16_128, "split": FP16_128}
+    for kind, kernel in product(_CALLS, _PAIRS):
+        yield run(kind, kernel, is_sampled=(kernel.arch, kernel.variant) == (100, sampled[kind]))
+
+
+@pytest.mark.parametrize(("kind", "kernel"), list(moving_runs()))
 def test_work_moves_between_pairs_and_the_bits_stay(kind, kernel):
     inputs, gpu = _CALLS[kind](Draw(kernel.variant, "cpu")), {"sm_count": 6, **kernel.options}
     assert takes(inputs, kernel)

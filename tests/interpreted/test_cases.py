@@ -1,34 +1,66 @@
 """The whole shared case list against float64."""
 
+import itertools
+
 import pytest
 
-from tests.interpreted.checks import check_schedules, each_architecture, seed_of, sm_count_for
-from tests.interpreted.sampling import by_name, is_large, one_schedule, pick, run
+from tests.interpreted.checks import check_schedules, seed_of, sm_count_for
+from tests.interpreted.sampling import (
+    by_name,
+    is_large,
+    one_in,
+    one_of_each_family,
+    one_schedule,
+    pick,
+    run,
+)
 from tests.ptx_interpreter import SCHEDULES
 from tests.support.cases import CASES, CASES_BY_NAME
 from tests.support.cases.case import BF16_128
 from tests.support.interpreter import ARCHITECTURES
 
-_VARIANTS_OF = by_name(CASES)
+# These differ only in their slope, so the families share them out.
+_LARGE_CLIMBS = {
+    f"climb_{step:+g}_large": arch
+    for arch, steps in ((90, (7.5, -8.5, 20)), (100, (-7.5, 8.5, -20)))
+    for step in steps
+}
+
+
+def sample(name, variants):
+    """The runs of a case that are made by default, each as a variant and an architecture.
+
+    The two families share out the variants. sm_103a differs from sm_100a only in its softmax.
+    """
+    if name in _LARGE_CLIMBS:
+        return [(pick(variants, name), _LARGE_CLIMBS[name])]
+    if is_large(name):
+        return [(pick(variants, name, arch), arch) for arch in (90, 100)]
+    halves = [variants[:2], variants[-2:]]  # of four, each has both types and both head sizes
+    hopper, blackwell = pick([halves, halves[::-1]], name)
+    return [
+        *((case, 90) for case in hopper),
+        *((case, 100) for case in blackwell),
+        *([(pick(variants, name, 103), 103)] if one_in(3, name, "sm_103a") else []),
+    ]
+
+
+_SAMPLES = {name: sample(name, variants) for name, variants in by_name(CASES).items()}
+_SAMPLED = {each for sampled in _SAMPLES.values() for each in sampled}
 # These get every schedule, and must give the same bits under each.
-_COMPARED = {variants[0].name for name, variants in _VARIANTS_OF.items() if not is_large(name)}
+_COMPARED = {
+    pick(sampled, name, "compared")
+    for name, sampled in _SAMPLES.items()
+    if not is_large(name) and one_in(2, name, "schedules")
+}
 
 
-def runs():
-    """sm_103a differs from sm_100a only in its softmax, and so gets less."""
-    for name, variants in _VARIANTS_OF.items():
-        for arch in ARCHITECTURES:
-            one = [pick(variants, name, arch)]
-            if arch == 103:
-                sample = [] if is_large(name) else one
-            else:
-                sample = one if is_large(name) else variants
-            yield from (run(case, arch, is_sampled=case in sample) for case in variants)
-
-
-@pytest.mark.parametrize(("case", "arch"), list(runs()))
+@pytest.mark.parametrize(
+    ("case", "arch"),
+    [run(*each, is_sampled=each in _SAMPLED) for each in itertools.product(CASES, ARCHITECTURES)],
+)
 def test_case(case, arch, exhaustive):
-    compares = exhaustive or (case.name in _COMPARED and arch != 103)
+    compares = exhaustive or (case, arch) in _COMPARED
     check_schedules(
         case.build("cpu"),
         arch=arch,
@@ -38,6 +70,6 @@ def test_case(case, arch, exhaustive):
     )
 
 
-@each_architecture
+@one_of_each_family
 def test_one_head_of_4096_under_each_schedule(arch):
     check_schedules(CASES_BY_NAME[f"one_head_4096-{BF16_128}"].build("cpu"), arch=arch)

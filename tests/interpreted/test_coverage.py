@@ -1,5 +1,6 @@
 """A short tour of calls executes nearly every line of each attention kernel, and passes."""
 
+import math
 import re
 from dataclasses import replace
 
@@ -16,7 +17,7 @@ from tests.support.cases.block_masks import listed, scattered, with_blocks
 from tests.support.cases.case import TILE
 from tests.support.cases.masks import FORMS, encode
 from tests.support.cases.packed import cycle, packed
-from tests.support.cases.ranges import climb, jump, magnified
+from tests.support.cases.ranges import climb, jump, jump_to_extremes, magnified, overflow, planted
 from tests.support.cases.shapes import plain
 from tests.support.interpreter import kernel_directory, read_ptx
 
@@ -37,10 +38,13 @@ def _in_every_variant(draw):
         plain(draw, 200, 20, heads=3, **no_keys),
         plain(draw, 100, 20, **no_keys),
         plain(draw, 200, 100),
+        planted(draw, "value", row=5, number=math.inf, q_len=100, kv_len=20),
         plain(draw, 200, 200, heads=2, scale=-0.3),
         replace(steep, query=steep.query.expand(-1, 2, -1, -1), enable_gqa=True),
-        climb(draw, step=-30, q_len=200, kv_len=6 * TILE),
-        jump(draw, 200, keys=slice(3, 9), q_len=200, kv_len=3 * TILE),
+        climb(draw, step=-60, q_len=200, kv_len=6 * TILE),
+        overflow(draw, keys=slice(3, 9), q_len=200, kv_len=3 * TILE),
+        jump(draw, 200, keys=slice(3, 9), q_len=100, kv_len=2 * TILE),
+        jump_to_extremes(draw),
     ]
 
 
@@ -48,7 +52,9 @@ def _with_masks(draw):
     calls = []
     for form in FORMS:
         mask = encode(draw.coin(TILE, 4 * TILE), form, draw.dtype)
-        for view in (mask[:, : 2 * TILE], mask[:, ::2]):
+        # Aligned for TMA, for each family's loads, and not at all; and a single row.
+        starts = [mask[:, start : start + 2 * TILE] for start in (0, 8 if form == "bool" else 2)]
+        for view in (*starts, mask[:, ::2], mask[:1, ::2]):
             calls.append(replace(plain(draw, TILE, 2 * TILE, heads=2), attn_mask=view))
     far_apart = listed([0, 33, 66], [1, 2], [], [3, 34, 64, 65])
     for rows in (TILE, 2 * TILE):

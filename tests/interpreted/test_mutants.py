@@ -8,16 +8,19 @@ import pytest
 
 from tests.interpreted.checks import check_schedules, seed_of
 from tests.interpreted.mutation import CHANGED_BITS, mutants, verdict
+from tests.interpreted.sampling import one_schedule
 from tests.interpreted.targets import TARGETS
+from tests.ptx_interpreter import SCHEDULES
 
 # Without --exhaustive, a fault's mutants are tried in a seeded order until this many are dead.
 _SAMPLED_KILLS = 3
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)
-def test_the_original_passes(target):
-    for workload in target.make_workloads():
-        check_schedules(workload.inputs, **target.gpu(workload))
+def test_the_original_passes(target, exhaustive):
+    for index, workload in enumerate(target.make_workloads()):
+        schedules = SCHEDULES if exhaustive else one_schedule(str(target), index)
+        check_schedules(workload.inputs, schedules=schedules, **target.gpu(workload))
 
 
 def judge(target, untried, kills):

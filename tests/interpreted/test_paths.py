@@ -1,21 +1,12 @@
 """The cases really reach the rare paths that they are meant for."""
 
-import re
-from dataclasses import replace
-
 import pytest
-import torch
 
-from b200_attn._kernels import devices, launch, probes, table
 from tests.interpreted.checks import each_architecture, sm_count_for
-from tests.ptx_interpreter import Finding
+from tests.interpreted.traps import trap_on_redo, trap_on_rescale, traps
 from tests.support.cases import CASES, CASES_BY_NAME, VARIANTS, Tag
 from tests.support.cases.case import BF16
-from tests.support.interpreter import plan_inputs, run_inputs, run_plan
-from tests.support.simulated_gpu import launched_inputs
-
-# Only a request for a redo ORs a word of shared memory.
-_REDO_REQUEST = r"\b(atom|red)\.\S*shared\S*\.or\.b32[^;]*;"
+from tests.support.interpreter import plan_inputs, run_plan
 
 
 def named(*names):
@@ -33,25 +24,6 @@ def reaches(case, arch, edit):
     return traps(case.build("cpu"), arch=arch, sm_count=sm_count_for(case), edit=edit)
 
 
-def traps(inputs, **options):
-    try:
-        run_inputs(inputs, **options)
-    except Finding as finding:
-        assert finding.rule == "trap", finding
-        return True
-    return False
-
-
-def trap_on_redo(kernel, ptx):
-    return re.sub(_REDO_REQUEST, "trap;", ptx)
-
-
-def trap_on_rescale(kernel, ptx):
-    """The first 256 threads store P. On Blackwell, any other that stores to TMEM rescales O."""
-    guard = "{ .reg .pred q; .reg .b32 t; mov.u32 t, %tid.x; setp.ge.u32 q, t, 256; @q trap; }"
-    return re.sub(r"tcgen05\.st\b", lambda match: f"{guard} {match[0]}", ptx)
-
-
 @each_architecture
 def test_split_cases_are_split(arch):
     for case in (case for case in CASES if Tag.SPLIT in case.tags):
@@ -59,7 +31,7 @@ def test_split_cases_are_split(arch):
 
 
 @each_architecture
-@pytest.mark.parametrize("name", ["split_last_wave", "jump_in_last_wave"])
+@pytest.mark.parametrize("name", ["split_last_wave", "overflow_in_last_wave"])
 def test_a_split_follows_whole_waves(name, arch):
     case = CASES_BY_NAME[f"{name}-{BF16[0]}"]
     inputs = case.build("cpu")
@@ -71,7 +43,7 @@ def test_a_split_follows_whole_waves(name, arch):
 @each_architecture
 @pytest.mark.parametrize("variant", BF16, ids=str)
 def test_overflows_in_late_waves_come_after_32_and_after_64_items_of_a_worker(variant, arch):
-    case = CASES_BY_NAME[f"jump_in_late_waves-{variant}"]
+    case = CASES_BY_NAME[f"overflow_in_late_waves-{variant}"]
     inputs = case.build("cpu")
     launch = plan_inputs(inputs, arch=arch, sm_count=sm_count_for(case)).launches[-1]
     overflowing_heads = inputs.query[0, :, 0, 0].nonzero().flatten()
@@ -125,7 +97,7 @@ def test_redo_cases_are_redone(case, arch):
         "mask_padded_rows",
         "lower_right_4x2",
         "blocks_each_count",
-        "blocks_jump_dropped",
+        "blocks_overflow_dropped",
         "packed_empty",
     ],
 )
@@ -135,7 +107,7 @@ def test_ordinary_cases_do_not(name, arch):
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
 def test_climbing_scores_rescale_on_blackwell_and_normal_ones_do_not(variant):
-    assert reaches(CASES_BY_NAME[f"climb_-8.5-{variant}"], 100, trap_on_rescale)
+    assert reaches(CASES_BY_NAME[f"climb_steeply-{variant}"], 100, trap_on_rescale)
     assert reaches(CASES_BY_NAME[f"blocks_climb-{variant}"], 100, trap_on_rescale)
     assert not reaches(CASES_BY_NAME[f"ragged-{variant}"], 100, trap_on_rescale)
 
@@ -152,44 +124,3 @@ def test_stages_far_apart_are_joined_with_no_redo_and_no_rescale(case):
 def test_only_blackwell_needs_the_waiver(arch, needs_it):
     call = plan_inputs(CASES_BY_NAME[f"ragged-{BF16[0]}"].build("cpu"), arch=arch)
     assert run_plan(call, arch=arch) == ({"mma-order"} if needs_it else set())
-
-
-@pytest.mark.parametrize(
-    ("arch", "features"),
-    [
-        pytest.param(table.KERNELS[index].arch, features, id=table.name(index))
-        for index, features in table.VARIANTS.items()
-        if table.KERNELS[index].arch != 103
-    ],
-)
-def test_the_self_check_passes_and_reaches_the_rare_paths(monkeypatch, arch, features):
-    gpu = {"arch": arch, "sm_count": 12}
-    dtype, _, masking, tuning = features
-    gpu_and_tuning = {**gpu, "tuning": table.TUNING_NAMES[tuning]}
-    calls, kernels = [], set()
-
-    def interpret(query, key, value, mask, causal, scale, with_lse, pattern, tuning):
-        calls.append(launched_inputs(query, key, value, mask, causal, scale, pattern))
-        call = plan_inputs(calls[-1], **gpu, tuning=table.TUNING_NAMES[tuning])
-        assert table.VARIANTS[call.kernel] == features
-        kernels.update(each.kernel for each in call.launches)
-        run_plan(call, arch=arch)
-        return call.out, call.lse, 0, call.kernel
-
-    monkeypatch.setattr(devices, "find_gpu", lambda device: devices.Gpu("interpreted", **gpu))
-    monkeypatch.setattr(launch, "launch", interpret)
-    results = list(map(probes.run, probes.probes(torch.device("cpu"), features)))
-    assert all(result.passed for result in results), results
-    if table.TUNING_NAMES[tuning] == "pairs":
-        assert kernels > {"merge_splits"}
-    elif masking is table.Masking.NONE:
-        assert kernels > {"merge_splits", "list_sequences"}
-    else:
-        assert kernels > {"merge_splits", "classify_mask_tiles", "index_tiles", "order_entries"}
-
-    rescale = next(call for call in calls if call.scale is not None)
-    assert traps(rescale, edit=trap_on_redo, **gpu_and_tuning) == (dtype == torch.bfloat16)
-    if arch != 90:  # in the first head, whose result no redo replaces
-        heads = {name: getattr(rescale, name)[:, :1] for name in ("query", "key", "value")}
-        assert traps(replace(rescale, **heads), edit=trap_on_rescale, **gpu_and_tuning)
-        assert not traps(replace(rescale, **heads), edit=trap_on_redo, **gpu_and_tuning)

@@ -6,12 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.interpreted.checks import check_schedules, each_architecture, seed_of
+from tests.interpreted.checks import check_schedules, seed_of
 from tests.interpreted.kernels import ALTERNATIVES, aimed_at
+from tests.interpreted.sampling import run
 from tests.support.cases import VARIANTS, Draw
 from tests.support.cases.drawn import add_block_mask, cut_into_sequences
 from tests.support.cases.masks import FORMS, encode
 from tests.support.cases.shapes import grouped
+from tests.support.interpreter import ARCHITECTURES
 
 
 def random_length(choices, most):
@@ -63,9 +65,19 @@ def check_on_a_random_gpu(choices, inputs, **options):
     )
 
 
-@each_architecture
+# Of six. Hopper's kernels get more of them on a GPU, and sm_103a differs only in its softmax.
+_SAMPLED_EXAMPLES = {90: 3, 100: 5, 103: 1}
+
+
+@pytest.mark.parametrize(
+    ("example", "arch"),
+    [
+        run(n, arch, is_sampled=n < _SAMPLED_EXAMPLES[arch])
+        for n in range(6)
+        for arch in ARCHITECTURES
+    ],
+)
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
-@pytest.mark.parametrize("example", range(6))
 @pytest.mark.parametrize("kind", ["unmasked", "masked", "blocks", "packed"])
 def test_random(kind, example, variant, arch):
     seed = seed_of(kind, example, str(variant), arch)
@@ -81,7 +93,7 @@ def test_random(kind, example, variant, arch):
 
 
 @pytest.mark.parametrize("kernel", ALTERNATIVES, ids=str)
-@pytest.mark.parametrize("example", range(4))
+@pytest.mark.parametrize("example", [run(n, is_sampled=n < 2) for n in range(4)])
 def test_random_on_an_alternative(example, kernel):
     seed = seed_of(example, str(kernel))
     choices, draw = random.Random(seed), Draw(kernel.variant, "cpu", seed)

@@ -10,21 +10,21 @@ import torch
 from tests.interpreted.checks import (
     assert_same_bits,
     check_that_work_moves,
-    each_architecture,
     run_and_count,
 )
+from tests.interpreted.sampling import one_of_each_family
 from tests.support.cases import Draw
 from tests.support.cases.block_masks import everything, listed, staircase, unequal, with_blocks
 from tests.support.cases.case import BF16_64, BF16_128, TILE
 from tests.support.cases.packed import packed
-from tests.support.cases.ranges import jump
+from tests.support.cases.ranges import OVERFLOW_HEIGHT, overflow
 from tests.support.cases.shapes import grouped, plain
 from tests.support.interpreter import plan_inputs, run_plan
 from tests.support.oracle import check
 
-pytestmark = each_architecture
+pytestmark = one_of_each_family
 
-_JUMP = {"height": 200, "keys": slice(3, 9)}
+_EARLY = slice(3, 9)
 
 
 def count_mmas(inputs, **options):
@@ -33,8 +33,8 @@ def count_mmas(inputs, **options):
 
 def many_redos(draw):
     """The first and the last items overflow, and two adjacent ones between them."""
-    inputs = jump(draw, q_len=256, kv_len=300, heads=14, **_JUMP)
-    inputs.query[:, [0, 3, 4], 200, 0] = 200
+    inputs = overflow(draw, _EARLY, q_len=256, kv_len=300, heads=14)
+    inputs.query[:, [0, 3, 4], 200, 0] = OVERFLOW_HEIGHT
     return inputs
 
 
@@ -46,7 +46,7 @@ _CALLS = {
     "redo": many_redos,
     "blocks": partial(with_blocks, pattern=unequal, heads=3, q_len=640, kv_len=17 * TILE),
     "blocks_redo": partial(
-        with_blocks, pattern=staircase, inner=jump, heads=2, q_len=760, kv_len=630, **_JUMP
+        with_blocks, pattern=staircase, inner=overflow, keys=_EARLY, heads=2, q_len=760, kv_len=630
     ),
     "packed": partial(packed, q_lens=[300, 0, 77, 520, 1], kv_lens=[130, 9, 600, 50, 0]),
 }
@@ -63,17 +63,17 @@ def test_the_work_moves_and_the_bits_stay(kind, arch):
 # The call, its SMs, and how many pieces it has. They cost the same, and one of the last head's
 # overflows.
 _ONE_OVERFLOW = {
-    "dense": (partial(jump, q_len=256, kv_len=300, heads=7), 2, 7),
-    "split": (partial(jump, q_len=100, kv_len=20 * TILE), 5, 5),
-    "blocks": (partial(with_blocks, pattern=everything, inner=jump, heads=7), 1, 7),
-    "packed": (partial(packed, q_lens=[100] * 3, kv_lens=[300] * 3, inner=jump, heads=2), 1, 6),
+    "dense": (partial(overflow, q_len=256, kv_len=300, heads=7), 2, 7),
+    "split": (partial(overflow, q_len=100, kv_len=20 * TILE), 5, 5),
+    "blocks": (partial(with_blocks, pattern=everything, inner=overflow, heads=7), 1, 7),
+    "packed": (partial(packed, q_lens=[100] * 3, kv_lens=[300] * 3, inner=overflow, heads=2), 1, 6),
 }
 
 
 @pytest.mark.parametrize("kind", _ONE_OVERFLOW)
 def test_only_the_piece_that_overflowed_is_redone(kind, arch):
     make, sm_count, pieces = _ONE_OVERFLOW[kind]
-    steep = make(Draw(BF16_128, "cpu"), rows=7, **_JUMP)
+    steep = make(Draw(BF16_128, "cpu"), rows=7, keys=_EARLY)
     mild = replace(steep, query=steep.query.clone())
     mild.query[..., 0] = 0
     # Moves that head forward, so that the same worker has pieces after it.

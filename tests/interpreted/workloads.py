@@ -1,29 +1,42 @@
 """Small calls that reach the code of each kernel, and whose result depends on all of it."""
 
+import math
 import random
 from dataclasses import replace
 
 import torch
 
 from tests.interpreted.mutation import Workload
-from tests.support.cases import Draw
+from tests.support.cases import Draw, padding
 from tests.support.cases.block_masks import everything, scattered, with_blocks
-from tests.support.cases.case import BF16_64, FP16_64, TILE
-from tests.support.cases.masks import FORMS, encode
+from tests.support.cases.case import BF16_64, BF16_128, FP16_64, TILE
+from tests.support.cases.masks import FORMS, encode, key_holes
 from tests.support.cases.packed import packed, with_offsets
-from tests.support.cases.ranges import climb, magnified, planted, steered
+from tests.support.cases.ranges import (
+    OVERFLOW_HEIGHT,
+    OVERFLOW_V_SIZE,
+    climb,
+    jump,
+    jump_to_extremes,
+    magnified,
+    planted,
+    steered,
+)
 from tests.support.cases.shapes import grouped, plain
 from tests.support.oracle import Inputs
 
 
 def worker_sms(kernel):
-    return 2 if kernel.tuning == "pairs" or (kernel.arch, kernel.tuning) == (90, "default") else 1
+    return 2 if kernel.tuning == "pairs" or (kernel.arch == 90 and kernel.tuning != "single") else 1
 
 
 def three_items(kernel, item_rows):
-    """For one worker, of five key tiles each. All rescale, and in bf16 the last is redone."""
-    inputs = climb(Draw(kernel.variant, "cpu"), step=-15, q_len=item_rows, kv_len=600, heads=3)
-    inputs.query[0, -1, :, 0] = -200
+    """For one worker, in bf16, of five key tiles each. The last item is redone.
+
+    The second tile of each is plain, the third is tried again, and the last two rescale.
+    """
+    inputs = climb(Draw(kernel.variant, "cpu"), step=-60, q_len=item_rows, kv_len=600, heads=3)
+    inputs.value[0, -1] *= 1e25
     return [Workload(inputs, worker_sms(kernel))]
 
 
@@ -44,7 +57,7 @@ def three_masked_items(kernel):
 
 
 def short_items(kernel):
-    """Ten for two workers, so that the queue wraps around. Each overflow shows in one way only.
+    """Ten for two workers, so that the queue wraps around. In bf16 three are redone.
 
     The rows that overflow lie in the first or in the second CTA of a pair. The last item has no
     successor, and so is finished by other code.
@@ -52,12 +65,10 @@ def short_items(kernel):
     half = 2 * TILE if kernel.tuning == "pairs" else TILE
     inputs = steered(Draw(kernel.variant, "cpu"), q_len=2 * half, kv_len=2 * TILE, heads=10)
     inputs.key[:, :, :TILE, 0] = 1
-    for head, row in ((1, 7), (9, half + 7)):  # each P is finite, and only their sum is not
-        inputs.query[:, head, row] = 0
-        inputs.query[:, head, row, 0] = 124
-        inputs.value[:, head] *= 1e-10
-    inputs.query[:, 4, half + 7, 0] = 100  # only O overflows
-    inputs.value[:, 4] *= 1e15
+    for head, row in ((1, 7), (4, half + 7), (9, half + 7)):
+        inputs.query[:, head, row, 0] = OVERFLOW_HEIGHT
+    if inputs.value.dtype == torch.bfloat16:
+        inputs.value.mul_(OVERFLOW_V_SIZE)
     return [Workload(inputs, 2 * worker_sms(kernel))]
 
 
@@ -72,15 +83,34 @@ def one_steep_item(kernel):
     return [Workload(inputs, worker_sms(kernel))]
 
 
+def mild_and_steep(kernel):
+    """A steep item throws away what its plain tile computes, and a mild one keeps it."""
+    mild = plain(Draw(kernel.variant, "cpu"), 2 * TILE, 2 * TILE)
+    return [Workload(mild, worker_sms(kernel)), *one_steep_item(kernel)]
+
+
+def two_jumps(kernel):
+    """In fp16 a plain tile leaves the range: at an early key in one call, and a late one next."""
+    draw, sizes = Draw(kernel.variant, "cpu"), {"q_len": TILE, "kv_len": 3 * TILE}
+    calls = [jump(draw, height=24, keys=TILE + key, **sizes) for key in (40, 110)]
+    return [Workload(inputs, worker_sms(kernel)) for inputs in calls]
+
+
+def second_tries(kernel):
+    """Only the code that they add, and that of the careful tiles which follow them."""
+    workloads = [*two_jumps(kernel), *one_steep_item(kernel)]
+    mild = plain(Draw(kernel.variant, "cpu"), TILE, 3 * TILE)
+    return [*workloads, Workload(mild, worker_sms(kernel), is_baseline=True)]
+
+
 def rare_rows(kernel):
-    """Rows that rescale, rows with huge scores in each tile, and rows with no keys beside a NaN."""
+    """Rows that rescale, and ones with huge scores, no keys beside a NaN, or an infinite output."""
     draw = Draw(kernel.variant, "cpu")
     huge = magnified(draw, qk_size=1000, q_len=2 * TILE, kv_len=3 * TILE, scale=1000.0)
     short = planted(draw, "value", row=0, q_len=100, kv_len=20, is_causal=True, lower_right=True)
-    return [
-        *one_steep_item(kernel),
-        *(Workload(each, worker_sms(kernel)) for each in (huge, short)),
-    ]
+    infinite = planted(draw, "value", row=5, number=math.inf, q_len=100, kv_len=20)
+    calls = huge, jump_to_extremes(draw), short, infinite
+    return [*one_steep_item(kernel), *(Workload(each, worker_sms(kernel)) for each in calls)]
 
 
 def one_peak_in_each_row(kernel):
@@ -95,13 +125,36 @@ def one_peak_in_each_row(kernel):
     return [Workload(inputs, worker_sms(kernel))]
 
 
+def peaks_and_a_drop(kernel):
+    """In the last call a plain tile lies so far below the reference that an exponent would wrap."""
+    drop = jump(Draw(kernel.variant, "cpu"), height=-256, keys=slice(TILE), kv_len=2 * TILE)
+    return [*one_peak_in_each_row(kernel), Workload(drop, worker_sms(kernel))]
+
+
 def mixed_tiles(kernel):
-    """One tile of each type of mask, aligned and not."""
+    """One tile of each type of mask, on each route: aligned for TMA, for a load, and not at all."""
     draw, calls = Draw(kernel.variant, "cpu"), []
     for form in FORMS:
         mask = encode(draw.coin(TILE, 2 * TILE), form, draw.dtype)
-        calls += [Inputs(*draw.qkv(TILE, TILE), view) for view in (mask[:, :TILE], mask[:, ::2])]
+        views = mask[:, :TILE], mask[:, 2 : 2 + TILE], mask[:, ::2], mask[:1, :TILE]
+        calls += [Inputs(*draw.qkv(TILE, TILE), view) for view in views]
     return [Workload(inputs, worker_sms(kernel)) for inputs in calls]
+
+
+def staged_entries(kernel):
+    """Only the code that they add. Each ring wraps around, within an item and from one to the next.
+
+    Hopper has a copy of that code for a worker's first tile, an item's first, and the rest.
+    """
+    draw = Draw(kernel.variant, "cpu")
+    inputs = plain(draw, TILE * (1 if kernel.arch == 90 else 2), 3 * TILE, heads=2)
+    keep = draw.coin(inputs.query.size(2), 3 * TILE)
+    masks = [encode(rows, form, draw.dtype) for rows in (keep, keep[:1]) for form in FORMS[:2]]
+    full = replace(inputs, attn_mask=torch.ones_like(keep))
+    return [
+        *(Workload(replace(inputs, attn_mask=mask), sm_count=1) for mask in masks),
+        Workload(full, sm_count=1, is_baseline=True),
+    ]
 
 
 def long_walk(kernel, block_rows=None):
@@ -132,12 +185,15 @@ def needles():
 
     It moves down the rows from tile to tile, to meet each unrolled load. Contiguous rows are read
     in chunks, which the odd start makes overhang the inner tiles. Strided ones are read by entries.
+    Only the first tile's is found at a glance. In the short query tile, all other entries differ.
     """
-    places = [(0, 0), (34, 50), (68, 50), (102, 50), (0, TILE - 1), (34, 50)]
+    rows = [(34 * load + 1) % TILE for load in range(16)]
+    places = [(0, 0), (1, TILE - 1), *((row, 50) for row in rows), (34, 50)]
     draw, q_len, kv_len = Draw(BF16_64, "cpu"), TILE + 2, len(places) * TILE
     is_needle = torch.zeros(q_len, kv_len, dtype=torch.bool)
     for tile, (row, key) in enumerate(places):
-        is_needle[[row, TILE], tile * TILE + key] = True
+        is_needle[[row, TILE + 1], tile * TILE + key] = True
+    is_needle[TILE:] ^= True
 
     calls = []
     for form in FORMS:
@@ -147,6 +203,44 @@ def needles():
         views = (buffer[:, 1 : 1 + kv_len], buffer.clone()[:, ::2])
         calls += [Inputs(*draw.qkv(q_len, kv_len), view.copy_(mask)) for view in views]
     return [Workload(inputs, sm_count=2) for inputs in calls]
+
+
+def padded_at_either_end():
+    """The states of 18 tiles are read as a chunk and two bytes, and each once has the padded one.
+
+    There are enough blocks of rows for each warp, and each of a thread's rows, to hold a largest.
+    """
+    calls = []
+    for variant, tile in ((BF16_128, 5), (FP16_64, 17)):
+        pattern = key_holes((tile * TILE, (tile + 1) * TILE))
+        sizes = {"q_len": 12 * TILE, "kv_len": 18 * TILE, "heads": 2}
+        calls.append(padding.padded(Draw(variant, "cpu"), pattern, **sizes))
+    return [Workload(inputs, sm_count=8) for inputs in calls]
+
+
+def anchors_and_bounds():
+    """Only the code that padding adds. Each head has a mask of its own, whose first tile is padded.
+
+    A warp looks at 32 keys or rows at a time. In the second tile of four heads, the only anchor is
+    in each such quarter in turn. In four more, one row of each quarter lacks it.
+    """
+    draw, heads = Draw(BF16_64, "cpu"), 9
+    keep = torch.zeros(heads, TILE + 1, 2 * TILE, dtype=torch.bool)
+    for quarter in range(4):
+        keep[quarter, :, TILE + 32 * quarter + 7] = keep[4 + quarter, :, TILE] = True
+        keep[4 + quarter, 32 * quarter + 5] = False
+    keep[-1, :, TILE:] = True
+    inputs = plain(draw, *keep.shape[1:], heads=heads)
+    calls = [replace(inputs, attn_mask=encode(keep, form, draw.dtype, -1e4)) for form in FORMS[1:]]
+    calls.append(padding.padded(draw, key_holes((0, 33 * TILE)), kv_len=34 * TILE))
+    # A full tile is an anchor in itself, also where the first tile that counts has none.
+    entries = torch.tensor([-1e4, -1e3, 0]).repeat_interleave(TILE)
+    calls.append(replace(plain(draw, TILE + 1, 3 * TILE), attn_mask=entries.unsqueeze(0)))
+    calls += [padding.padding_outweighed(draw, tensor, row=139) for tensor in ("query", "key")]
+    return [
+        *(Workload(each, sm_count=2) for each in calls),
+        Workload(replace(inputs, attn_mask=keep), sm_count=2, is_baseline=True),
+    ]
 
 
 def five_pieces():

@@ -19,13 +19,16 @@ def counts():
 
 
 @pytest.mark.parametrize("name", denoisers.BUILDERS)
-def test_every_call_is_served_and_the_output_agrees(simulated_gpu, name):
+def test_every_call_can_be_served_and_the_output_agrees(simulated_gpu, name):
     denoiser = denoisers.build(name)
     stock = denoiser.step()
     for model in (None, denoiser.model):
         with b200_attn.patch(model):
             assert relative_l2(denoiser.step(), stock.double()) <= denoisers.TOLERANCE
-        assert counts() == (denoiser.attention_calls, 0, 0)
+        assert counts() == denoiser.counts
+    with b200_attn.patch(), b200_attn.strict():
+        assert relative_l2(denoiser.step(), stock.double()) <= denoisers.TOLERANCE
+    assert counts() == (denoiser.attention_calls, 0, 0)
 
 
 @pytest.mark.parametrize("name", denoisers.BUILDERS)
@@ -37,7 +40,7 @@ def test_the_mean_of_v_in_place_of_attention_does_not_agree(simulated_gpu, monke
     monkeypatch.setenv(self_check.SWITCH, "0")  # it would notice first
     denoiser = denoisers.build(name)
     stock = denoiser.step()
-    with b200_attn.patch():
+    with b200_attn.patch(), b200_attn.strict():
         assert relative_l2(denoiser.step(), stock.double()) > 5 * denoisers.TOLERANCE
     assert counts() == (denoiser.attention_calls, 0, 0)
 
@@ -86,11 +89,13 @@ def test_a_pipeline_s_transformer_is_patched_and_its_other_parts_only_by_the_glo
     settings = tiny_pipelines.settings("hunyuan") | {"num_frames": 1, "num_inference_steps": 1}
     with b200_attn.patch(pipeline):
         alone = pipeline("A fox", **settings, generator=torch.manual_seed(0), output_type="pt")
-    assert counts() == (3, 0, 0)
+    assert counts() == (2, 1, 0)  # the text refiner has small heads, few rows and a square mask
     with b200_attn.patch():
         whole = pipeline("A fox", **settings, generator=torch.manual_seed(0), output_type="pt")
-    # Two text encoders of two layers each, and the VAE.
-    assert b200_attn.stats().reasons == {"the head size is not 64 or 128": 5}
+    assert b200_attn.stats().reasons == {
+        "the head size is not 64 or 128": 5,  # two text encoders of two layers each, and the VAE
+        "SDPA is faster at this shape": 1,
+    }
     assert torch.equal(whole.frames, alone.frames)
 
 

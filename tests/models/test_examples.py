@@ -53,6 +53,13 @@ def test_it_writes_a_video_that_decodes_and_compares_with_stock(simulated_gpu, r
     assert 30 < float(re.search(r"PSNR +(\S+) dB", printed)[1]) < 100
 
 
+@pytest.mark.parametrize("flags", [(), ("--precision", "8bit")])
+def test_8_bits_are_asked_for_only_with_the_flag(simulated_gpu, eight_bit_wishes, run, flags):
+    run("--random-weights", *SMALL, *flags)
+    assert simulated_gpu.launches
+    assert len(eight_bit_wishes) == (len(simulated_gpu.launches) if flags else 0)
+
+
 def test_it_loads_a_folder_and_says_when_no_kernel_ran(run):
     tiny_pipelines.build("wan").save_pretrained("saved")
     assert "No b200_attn kernel ran" in run("--model", "saved", "--output", "out.mp4", *SMALL)

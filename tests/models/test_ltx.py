@@ -23,7 +23,8 @@ def test_it_means_what_ltx_core_s_own_callable_means(mask_shape):
     exact = PytorchAttention()(
         *(x.double() for x in tensors), 2, None if mask is None else mask.double()
     )
-    assert_rows_close(attention(*tensors, 2, mask), exact)
+    with b200_attn.strict():  # or so small a call with a mask would be left to SDPA
+        assert_rows_close(attention(*tensors, 2, mask), exact)
     assert (b200_attn.stats().served, b200_attn.stats().copies) == (1, 0)
 
 

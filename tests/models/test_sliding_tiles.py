@@ -52,6 +52,12 @@ def test_it_changes_over_after_the_dense_steps_and_writes_a_video(simulated_gpu,
         assert len(list(file.decode(video=0))) == 9
 
 
+def test_dense_and_sparse_steps_ask_for_8_bits(simulated_gpu, eight_bit_wishes, run):
+    run("--random-weights --steps 2 --frames 1 --dense-steps 1 --tile 1 8 8 --precision 8bit")
+    assert any(launch.block_mask is not None for launch in simulated_gpu.launches)
+    assert len(eight_bit_wishes) == len(simulated_gpu.launches)
+
+
 def test_the_pipeline_gets_its_own_processors_back():
     pipeline = tiny_pipelines.build("wan")
     stock = pipeline.transformer.attn_processors

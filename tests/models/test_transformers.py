@@ -28,7 +28,8 @@ def test_it_agrees_with_sdpa_and_keeps_the_mask(simulated_gpu, kind, padding):
     ).eval()
     tokens, keep = torch.randint(50, (2, 140)), torch.ones(2, 140, dtype=torch.bool)
     keep[0, :padding] = False
-    ours = model(tokens, attention_mask=keep).last_hidden_state[keep]
+    with b200_attn.strict():  # or so small a call with a mask would be left to SDPA
+        ours = model(tokens, attention_mask=keep).last_hidden_state[keep]
     model.set_attn_implementation("sdpa")
     stock = model(tokens, attention_mask=keep).last_hidden_state[keep]
 
@@ -45,7 +46,8 @@ def test_it_compiles_without_a_graph_break(simulated_gpu):
     tokens = torch.randint(50, (2, 140))
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="eager")
-    assert torch.equal(compiled(tokens).last_hidden_state, model(tokens).last_hidden_state)
+    with b200_attn.strict():  # while it is traced, the model makes a mask
+        assert torch.equal(compiled(tokens).last_hidden_state, model(tokens).last_hidden_state)
     assert b200_attn.stats().served == 2
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 
+import b200_attn
 from b200_attn.integrations import comfyui
 from tests.stacks import hosts
 from tests.stacks.hosts import assert_agrees, assert_all_served, assert_attention_matters
@@ -71,7 +72,7 @@ def sample(model, device):
 
 def through_node(model):
     node = comfyui.NODE_CLASS_MAPPINGS["B200Attention"]
-    assert node.INPUT_TYPES() == {"required": {"model": node.RETURN_TYPES}}
+    assert node.INPUT_TYPES()["required"] == {"model": node.RETURN_TYPES}
     (model,) = getattr(node(), node.FUNCTION)(model=model)
     return model
 
@@ -114,7 +115,8 @@ def test_it_means_what_comfyui_means(device, skip_reshape, skip_output_reshape, 
     layout = {"skip_reshape": skip_reshape, "skip_output_reshape": skip_output_reshape}
     exact = attention_pytorch(*(each.double() for each in tensors), 2, mask, **layout)
     options = {"optimized_attention_override": comfyui._override}
-    ours = attention_pytorch(*tensors, 2, mask, **layout, transformer_options=options)
+    with b200_attn.strict():  # or so small a call with a mask would be left to SDPA
+        ours = attention_pytorch(*tensors, 2, mask, **layout, transformer_options=options)
     assert_rows_close(ours, exact)
     assert_all_served(1)
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import b200_attn
 from b200_attn.integrations.ltx import attention, install, module_op
 from tests.stacks import hosts
 from tests.stacks.hosts import assert_agrees, assert_all_served, assert_attention_matters
@@ -38,6 +39,13 @@ CONFIG = {
 def _ltx2():
     folders = "packages/ltx-core/src", "packages/ltx-pipelines/src"
     with hosts.checkout("B200_ATTN_TEST_LTX2", *folders, hiding=("ltx_core", "ltx_pipelines")):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _strict():
+    """So short a prompt would otherwise be left to SDPA."""
+    with b200_attn.strict():
         yield
 
 

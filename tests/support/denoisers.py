@@ -1,7 +1,7 @@
 """The transformers of diffusers' video and image models, with random weights, and their inputs.
 
 `published` has a model's own widths and a default video's length, in two blocks. Otherwise all is
-tiny, but the head size is one that the kernels serve and no sequence is too short for them.
+tiny, but the head size is one that the kernels serve.
 
 Attention must matter to a model's output, or comparing outputs would say nothing about it.
 """
@@ -22,6 +22,12 @@ class Denoiser:
     model: torch.nn.Module
     inputs: dict
     attention_calls: int  # in one step
+    left_to_sdpa: int = 0  # of those, by the patch, for their speed
+
+    @property
+    def counts(self):
+        """The calls served, declined and copied in one patched step."""
+        return self.attention_calls - self.left_to_sdpa, self.left_to_sdpa, 0
 
     @torch.no_grad()
     def step(self):
@@ -33,13 +39,13 @@ class Denoiser:
 def build(name, device="cpu", dtype=torch.bfloat16, published=False, **options):
     torch.manual_seed(0)
     with torch.device(device):
-        model, inputs, attention_calls = (BUILDERS | _WITH_OWN_TESTS)[name](published, **options)
+        model, inputs, *calls = (BUILDERS | _WITH_OWN_TESTS)[name](published, **options)
     torch.nn.Module.to(model, dtype)  # diffusers' override warns about its own float32 modules
     inputs = {
         key: value.to(dtype) if "hidden_states" in key or key in _EMBEDDINGS else value
         for key, value in inputs.items()
     }
-    return Denoiser(model.eval(), inputs, attention_calls)
+    return Denoiser(model.eval(), inputs, *calls)
 
 
 def mean_of_v(query, value):
@@ -105,12 +111,13 @@ def _ltx2(published):
         ),
         "audio_num_frames": audio_len,
     }
-    return model, inputs, 2 * 6
+    # The audio's attention to the prompt is a short call with a bias. If tiny, so is the video's.
+    return model, inputs, 2 * 6, 2 * (1 if published else 2)
 
 
 def _hunyuan_video(published, latent=(33, 90, 160)):
     """HunyuanVideo at 720 x 1280 x 129: a dual block, a single block and the text refiner."""
-    heads, text_len, text_dim = (24, 256, 4096) if published else (4, 72, 32)
+    heads, text_len, text_dim = (24, 256, 4096) if published else (4, 136, 32)
     model = diffusers.HunyuanVideoTransformer3DModel(
         num_attention_heads=heads, text_embed_dim=text_dim, num_layers=1, num_single_layers=1
     )
@@ -131,7 +138,7 @@ def _hunyuan_video15(published, latent=(31, 30, 53), batch=1):
 
     Its three encoders give 1,985 tokens, nearly all of them padding.
     """
-    heads, text_dim, lengths = (16, 3584, (1000, 256, 729)) if published else (2, 32, (72, 20, 50))
+    heads, text_dim, lengths = (16, 3584, (1000, 256, 729)) if published else (2, 32, (136, 20, 50))
     text_len, glyph_len, image_len = lengths
     model = diffusers.HunyuanVideo15Transformer3DModel(
         num_attention_heads=heads, text_embed_dim=text_dim, num_layers=2

@@ -9,8 +9,10 @@ from pathlib import Path
 import torch
 
 import b200_attn
+from b200_attn._kernels import table
 from tests.support.cases import CASES_BY_NAME
 from tests.support.oracle import Inputs, check
+from tests.support.plan import TUNINGS
 
 ROOT = Path(__file__).parents[2]
 
@@ -28,6 +30,14 @@ def normal(batch, heads, q_len, kv_len, head_dim=128, dtype=torch.bfloat16, **op
         for length in (q_len, kv_len, kv_len)
     )
     return Inputs(*tensors, **options)
+
+
+def run_pinned(inputs, tuning="default"):
+    """Returns (out, lse) and the kernel's name. No rule about speed picks another variant."""
+    out, lse, _, kernel = torch.ops.b200_attn._forward(
+        *inputs.op_arguments(), TUNINGS[tuning], 0, True
+    )
+    return (out, lse), table.KERNELS[kernel].name
 
 
 def run(inputs, with_lse=True):

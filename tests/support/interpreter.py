@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests.ptx_interpreter import SCHEDULES as SCHEDULES
 from tests.ptx_interpreter import Kernel, Memory, encode_tensor_map
-from tests.support.plan import TUNINGS, plan
+from tests.support.plan import PRECISIONS, TUNINGS, plan
 
 ARCHITECTURES = (90, 100, 103)
 KERNEL_ROOT = Path(__file__).resolve().parents[2] / "build" / "kernels"
@@ -32,7 +32,7 @@ def _entry_registers(directory, name):
     return int(re.search(r"Used (\d+) registers", report)[1])
 
 
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=128)  # more than the build has
 def _load(ptx, registers):
     return Kernel(ptx, registers)
 
@@ -42,7 +42,7 @@ def _parameter_bytes(launch):
     for tensor_map in launch.tensor_maps:
         encoded = encode_tensor_map(
             tensor_map.address,
-            element_bytes=2,
+            element_bytes=tensor_map.element_bytes,
             sizes=tensor_map.sizes,
             stride_bytes=tensor_map.stride_bytes,
             box=tensor_map.box,
@@ -94,13 +94,14 @@ def run_plan(
     return used_waivers
 
 
-def plan_inputs(inputs, *, arch, sm_count=2, tuning="default"):
-    """The launches for `oracle.Inputs` of 4-D CPU tensors."""
-    return plan(*inputs.op_arguments(), tuning=TUNINGS[tuning], arch=arch, sm_count=sm_count)
+def plan_inputs(inputs, *, arch, sm_count=2, tuning="default", precision="exact"):
+    """The launches for `oracle.Inputs` of 4-D CPU tensors, pinned to its preferences."""
+    preferences = TUNINGS[tuning], PRECISIONS[precision]
+    return plan(*inputs.op_arguments(), *preferences, pinned=True, arch=arch, sm_count=sm_count)
 
 
-def run_inputs(inputs, *, arch, sm_count=2, tuning="default", **options):
+def run_inputs(inputs, *, arch, sm_count=2, tuning="default", precision="exact", **options):
     """Returns (out, lse). The options are those of `run_plan`."""
-    call = plan_inputs(inputs, arch=arch, sm_count=sm_count, tuning=tuning)
+    call = plan_inputs(inputs, arch=arch, sm_count=sm_count, tuning=tuning, precision=precision)
     run_plan(call, arch=arch, **options)
     return call.out, call.lse

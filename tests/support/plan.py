@@ -11,6 +11,7 @@ from tests.support import _planner
 TUNINGS = {
     each.features.tuning_name: each.features.tuning for each in _C.kernels() if each.features
 }
+PRECISIONS = {"exact": 0, "8bit": 1}
 
 _WORKSPACE_ALIGNMENT = 256
 _SCALAR_TYPES = {
@@ -27,7 +28,7 @@ class TensorMap:
     """`TensorMapArgs` of csrc/host/launch_args.h."""
 
     param_offset: int
-    dtype: str  # "bf16" or "fp16"
+    element_bytes: int
     address: int
     sizes: list[int]
     stride_bytes: list[int]
@@ -79,6 +80,8 @@ def plan(
     cu_seq_q: torch.Tensor | None = None,
     cu_seq_k: torch.Tensor | None = None,
     tuning: int = 0,
+    precision: int = 0,
+    pinned: bool = False,
     *,
     arch: int,
     sm_count: int,
@@ -89,7 +92,7 @@ def plan(
     """
     options = mask, causal, scale, with_lse, lower_right, block_mask, block_rows, block_keys
     query, key, value, out, lse, workspace, copies, kernel = torch.ops.b200_attn_planner.dry_run(
-        arch, sm_count, query, key, value, *options, cu_seq_q, cu_seq_k, tuning
+        arch, sm_count, query, key, value, *options, cu_seq_q, cu_seq_k, tuning, precision, pinned
     )
     if workspace is not None:
         workspace = _aligned_like(workspace)
@@ -107,6 +110,8 @@ def plan(
         blocks,
         offsets,
         _planner.Tuning(tuning),
+        _planner.Precision(precision),
+        pinned,
     )
     fields, _ = _planner.plan(
         call, _describe(out), _address(lse), _address(workspace), arch, sm_count

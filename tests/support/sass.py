@@ -15,7 +15,7 @@ import networkx as nx
 
 from b200_attn import _C
 
-# Instructions per thread and tile on a B200, for bf16 and D = 128 with no mask.
+# Instructions per thread and tile on a B200, for D = 128 with no mask.
 B200_LOOP_LIMITS = {"plain": 500, "careful": 590}
 LIMITS_CUDA_VERSION = 13000  # another toolkit may need a few more
 
@@ -27,6 +27,7 @@ _LINE = re.compile(
 _LABEL = re.compile(r"\.L_\w+")
 _BRANCHES = ("BRA", "BRX", "BRXU")
 _ENDS = ("EXIT", "RET", "BPT")
+_FEWEST_LOADS_OF_ENTRIES = 8  # from shared memory, where a tile's mask has been staged
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Work(NamedTuple):
     comparisons: int = 0
     packed_values: int = 0
     arrivals: int = 0
+    shared_loads: int = 0
 
     @classmethod
     def of(cls, code: Sequence[Instruction]) -> "Work":
@@ -77,6 +79,7 @@ class Work(NamedTuple):
             sum(each.comparisons for each in code),
             sum(2 for each in code if each.opcode == "F2FP"),
             sum(each.is_arrival for each in code),
+            sum(each.opcode == "LDS" for each in code),
         )
 
     def plus(self, other: "Work") -> "Work":
@@ -113,11 +116,13 @@ def disassemble(cubin: bytes) -> str:
 def softmax_trips(listing: str, scores: int) -> dict[str, Trip]:
     """The usual way once around a loop that turns a thread's `scores` into probabilities.
 
-    The "careful" way takes their maximum, and the "plain" way, where there is one, does not. Each
-    has no mask to apply and nothing to rescale, and finds every barrier ready.
+    The "careful" way takes their maximum, and the "plain" way does not. Each has no mask to apply
+    and nothing to rescale, and finds every barrier ready.
     """
     ways: dict[str, list[_Way]] = {}
     for way in _ways(_flow_graph(listing)):
+        if way.work.shared_loads >= _FEWEST_LOADS_OF_ENTRIES:
+            continue
         # A polynomial may stand in for some exponentials, at one comparison each.
         if way.work.packed_values >= scores and way.work.exponentials >= scores // 2:
             kind = "careful" if way.work.comparisons > scores * 3 // 4 else "plain"

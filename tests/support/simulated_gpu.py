@@ -40,6 +40,8 @@ class SimulatedGpu:
     launches: list[Inputs] = field(default_factory=list)  # what each launch was given
     kernels: list[str] = field(default_factory=list)  # and the name of the kernel that it chose
     times: dict[str, float] = field(default_factory=dict)  # over SDPA's, where not 1, by kernel
+    is_pinned: bool = False  # whether a call that is too small to pay gets 8 bits all the same
+    computes: bool = True  # or the results are left unwritten, which suits a long call
 
     def install(self, monkeypatch):
         monkeypatch.setattr(devices, "find_gpu", self.find_gpu)
@@ -48,10 +50,13 @@ class SimulatedGpu:
         monkeypatch.setattr(load, "HEADS", 2)  # the oracle would take seconds at video size
         monkeypatch.setattr(load, "KEYS", 200)
 
-    def race(self, ours, theirs):
-        """It follows the call of video size, whose kernel is the one that races."""
-        ratio = self.times.get(self.kernels[-1], 1.0)
-        return race.Outcome(ratio, ratio)
+    def race(self, ours, theirs, limit=race.CLEARLY_SLOWER):
+        """It follows the call of video size, and then the first call of a rival that is ours."""
+        *_, before, last = self.kernels
+        ratio = self.times.get(last, 1.0)
+        if limit == race.NO_GAIN:
+            ratio = self.times.get(before, 1.0) / ratio
+        return race.Outcome(ratio, ratio, limit=limit)
 
     def find_gpu(self, device):
         return devices.Gpu("simulated", self.arch, self.sm_count)
@@ -60,7 +65,9 @@ class SimulatedGpu:
         """Replace this to make the kernel misbehave."""
 
     def forward(self, query, key, value, mask, causal, scale, with_lse, *pattern):
-        """`pattern` is the rest of the op's arguments: a `Pattern`'s fields, and the tuning."""
+        """`pattern` is the rest of the op's arguments: a `Pattern`'s fields, and preferences."""
+        if self.is_pinned and pattern[len(Pattern._fields) + 1 :][:1] == (1,):
+            pattern = *pattern[:-1], True
         gpu = {"arch": self.arch, "sm_count": self.sm_count}
         planned = plan(query, key, value, mask, causal, scale, with_lse, *pattern, **gpu)
         tensors, out, lse = (planned.query, planned.key, planned.value), planned.out, planned.lse
@@ -69,13 +76,19 @@ class SimulatedGpu:
         )
         self.launches.append(inputs)
         self.kernels.append(table.KERNELS[planned.kernel].name)
-        if out.numel() and key.numel():
+        if self.computes and out.numel() and key.numel():
             expected = oracle(_with_safe_offsets(inputs))
             out.copy_(expected.out)
             if with_lse:
                 lse.copy_(expected.lse)
         self.spoil(inputs, out, lse)
         return out, lse, planned.copies, planned.kernel
+
+    def precisions_of(self, function, *args, **kwargs):
+        """Calls a function, and gives the precision of each kernel that it launched."""
+        self.kernels.clear()
+        function(*args, **kwargs)
+        return ["8bit" if "_8bit" in name else "exact" for name in self.kernels]
 
 
 def as_in_a_new_process(monkeypatch):
@@ -91,6 +104,8 @@ def as_in_a_new_process(monkeypatch):
     monkeypatch.setattr(self_check, "_slower", set())
     monkeypatch.setattr(self_check, "_cleared", {})
     monkeypatch.setattr(self_check, "_failures", {})
+    monkeypatch.setattr(self_check, "_eight_bits_allowed", {})
+    monkeypatch.setattr(self_check, "_barred", set())
     b200_attn.stats(reset=True)
 
 
@@ -107,3 +122,10 @@ def simulated_gpu(monkeypatch, fresh_state):
     gpu = SimulatedGpu()
     gpu.install(monkeypatch)
     return gpu
+
+
+@pytest.fixture
+def pinned_gpu(simulated_gpu):
+    """One on which 8 bits pay at any size."""
+    simulated_gpu.is_pinned = True
+    return simulated_gpu

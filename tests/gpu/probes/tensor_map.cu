@@ -47,10 +47,10 @@ __global__ void move(const __grid_constant__ TensorMap map, const ptx::BoxOrigin
 
 }  // namespace
 
-// For a map with the 128-byte swizzle and 256-byte L2 promotion.
-extern "C" int move_boxes(bool is_bf16, void* address, const uint64_t* sizes,
-                          const uint64_t* stride_bytes, const uint32_t* box,
-                          const ptx::BoxOrigin* origins, int count, uint4* images, bool store) {
+// For a map of 16-bit elements, with the 128-byte swizzle and 256-byte L2 promotion.
+extern "C" int move_boxes(void* address, const uint64_t* sizes, const uint64_t* stride_bytes,
+                          const uint32_t* box, const ptx::BoxOrigin* origins, int count,
+                          uint4* images, bool store) {
   int box_bytes = b200_attn::kElementBytes;
   for (int dim = 0; dim < kRank; ++dim) box_bytes *= box[dim];
   if (box_bytes > kMaxBoxBytes) return cudaErrorInvalidValue;
@@ -62,11 +62,9 @@ extern "C" int move_boxes(bool is_bf16, void* address, const uint64_t* sizes,
   alignas(CUtensorMap) TensorMap map;
   const uint32_t element_strides[kRank] = {1, 1, 1, 1, 1};
   const CUresult encoded = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(encode)(
-      reinterpret_cast<CUtensorMap*>(&map),
-      is_bf16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16, kRank, address,
-      sizes, stride_bytes, box, element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      reinterpret_cast<CUtensorMap*>(&map), CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, address, sizes,
+      stride_bytes, box, element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (encoded != CUDA_SUCCESS) return encoded;
 
   move<<<count, kThreads>>>(map, origins, images, box_bytes, store);

@@ -1,14 +1,21 @@
 """Faults in the softmax and in the types of its operands."""
 
+from dataclasses import replace
+
 from tests.interpreted.faults.edits import (
+    INFINITY,
     MMA_INSTRUCTION,
     REST,
+    allowing,
     changed,
+    dropped,
     no_last_cluster_sync,
+    only,
     reads_zero,
     replaced,
 )
-from tests.interpreted.faults.reasons import EXIT, race
+from tests.interpreted.faults.protocol import BLACKWELL
+from tests.interpreted.faults.reasons import EXIT, PHASE, race
 from tests.interpreted.mutation import CHANGED_BITS
 
 POLYNOMIAL = [
@@ -41,17 +48,60 @@ PACKED_AS_BF16 = replaced(
 )
 NO_EXPONENTIAL = replaced("no_exponential", r"ex2\.approx\S*", "mov.f32", CHANGED_BITS, sample=10)
 
+LANES_DO_NOT_SHARE = replaced(
+    "lanes_do_not_share",
+    r"shfl\.sync\.bfly\.b32\s+(%\w+)\S*, (%\w+)," + REST,
+    r"mov.b32 \1, \2;",
+    CHANGED_BITS,
+)
+
 _IN_FP16 = [HALVES_SWAPPED, PACKED_AS_BF16, NO_EXPONENTIAL]
 
-VOTES = [
-    replaced(
-        "no_lane_votes",
-        r"vote\.sync\.any\.pred\s+(%\w+)," + REST,
-        r"setp.ne.u32 \1, 0, 0;",
-        CHANGED_BITS,
-        race("MMA read", "TMA write"),  # Hopper's lanes vote on whether K has arrived
-        redundant_lines=1,  # on whether to rescale, where nothing uses the answer
+NO_LANE_VOTES = replaced(
+    "no_lane_votes",
+    r"vote\.sync\.any\.pred\s+(%\w+)," + REST,
+    r"setp.ne.u32 \1, 0, 0;",
+    CHANGED_BITS,
+    race("MMA read", "TMA write"),  # Hopper's lanes vote on whether K has arrived
+    PHASE,  # and on whether to leave the loop over an item's tiles
+)
+# Nothing uses the answer on whether to rescale on Blackwell, or in Hopper's first tile. Hopper's
+# vote on rows with no keys only saves time, as that on an output that is not finite follows it.
+HOPPER_VOTES = allowing([NO_LANE_VOTES], no_lane_votes=2)
+BLACKWELL_VOTES = allowing([NO_LANE_VOTES], no_lane_votes=1)
+
+# In fp16 the limits are a sum of 2^15, and for Blackwell's late keys an exponent of 15.
+_SUM_UNCHECKED = replaced("sum_unchecked", r"\b0f47000000\b", INFINITY, CHANGED_BITS)
+HOPPER_RANGE_CHECK = [_SUM_UNCHECKED]
+BLACKWELL_RANGE_CHECK = [
+    _SUM_UNCHECKED,
+    replaced("late_keys_unchecked", r"\b0f41700000\b", INFINITY, CHANGED_BITS),
+]
+
+
+def _without_factor(match):
+    """What is scaled is the first operand, unless the second is scaled in place."""
+    is_pair, product, first, second = match.groups()
+    return f"mov.b{64 if is_pair else 32} {product}, {second if second == product else first};"
+
+
+_NO_FACTOR = replaced(
+    "no_factor",
+    r"mul(?:\.rn)?\.f32(x2)?\s+(%\w+), (%\w+), (%\w+);",
+    _without_factor,
+    CHANGED_BITS,
+    sample=6,
+)
+HOPPER_SECOND_TRY = [HALVES_SWAPPED, NO_EXPONENTIAL, _NO_FACTOR]
+# A softmax warp rescales O itself.
+BLACKWELL_SECOND_TRY = [
+    _NO_FACTOR,
+    *(
+        replace(fault, reasons=(race("TMEM store", r"(MMA|TMEM) \w+"),))
+        for fault in only(BLACKWELL, "other_stages_tmem_column")
     ),
+    dropped("wait_ld", r"tcgen05\.wait::ld", race("TMEM store", "TMEM load")),
+    dropped("store_of_o", r"tcgen05\.st", CHANGED_BITS),
 ]
 
 HOPPER_FP16 = [
@@ -64,12 +114,7 @@ HOPPER_FP16 = [
         CHANGED_BITS,
         sample=6,
     ),
-    replaced(
-        "lanes_do_not_share",
-        r"shfl\.sync\.bfly\.b32\s+(%\w+)\S*, (%\w+)," + REST,
-        r"mov.b32 \1, \2;",
-        CHANGED_BITS,
-    ),
+    LANES_DO_NOT_SHARE,
 ]
 
 BLACKWELL_FP16 = [

@@ -9,6 +9,7 @@ from tests.interpreted.faults.reasons import PHASE, RACE, UNOBSERVED, UNWRITTEN,
 from tests.interpreted.mutation import Fault
 
 REST = r"[^;\n]*;"
+INFINITY = "0f7F800000"
 ADDRESS = r"\[[^\]\n]*\]"
 WAIT = rf"(?P<wait>mbarrier\.try_wait\.parity\S* (?P<done>\w+), {ADDRESS}), (?P<parity>%?\w+){REST}"
 GLOBAL_LOAD = r"ld\.global" + REST

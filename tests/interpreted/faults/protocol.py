@@ -201,6 +201,12 @@ BLACKWELL = [
     ),
 ]
 
+
+def with_second_try(faults):
+    """Its rescale awaits the stores of O, which the wait for its P would cover too."""
+    return allowing(faults, no_wait_st=1)
+
+
 _COMMIT_RANKS = rf"tcgen05\.commit\S* {ADDRESS}, "
 _MAPA = r"mapa\.shared::cluster\.u32 (%\w+), (%\w+), "
 
@@ -215,7 +221,7 @@ def in_first_cta_alone(name, opcode, *reasons):
 PAIR_PROTOCOL = [
     *only(_IN_BOTH, "no_init", "count_too_high", "no_init_fence", "wrong_parity"),
     *only(_IN_BOTH, "too_many_bytes", "too_few_bytes"),
-    *only(BLACKWELL, "no_mbarrier_wait", "no_commit", "no_wait_ld", "no_wait_st"),
+    *with_second_try(only(BLACKWELL, "no_mbarrier_wait", "no_commit", "no_wait_ld", "no_wait_st")),
     *only(BLACKWELL, "no_fence_before", "no_fence_after", "no_dealloc", "allocation_too_small"),
     changed("commit_misses_second_cta", _COMMIT_RANKS, "and.b16 1", STUCK_ON_MBARRIER),
     changed("commit_misses_first_cta", _COMMIT_RANKS, "and.b16 2", STUCK_ON_MBARRIER),

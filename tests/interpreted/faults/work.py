@@ -1,6 +1,7 @@
 """Faults in how a kernel finds its work: tickets, packed sequences and masks."""
 
 import math
+from dataclasses import replace
 
 from tests.interpreted.faults.edits import (
     ADDRESS,
@@ -11,18 +12,27 @@ from tests.interpreted.faults.edits import (
     allowing,
     changed,
     dropped,
+    no_mbarrier_wait,
     only,
+    partly_dropped,
     reads_zero,
     replaced,
 )
-from tests.interpreted.faults.protocol import BLACKWELL, NO_WAIT_FOR_PREVIOUS_KERNEL
+from tests.interpreted.faults.protocol import (
+    BLACKWELL,
+    NO_WAIT_FOR_PREVIOUS_KERNEL,
+    with_second_try,
+)
 from tests.interpreted.faults.reasons import (
     OUT_OF_BOUNDS,
     OUT_OF_STEP,
+    PHASE,
     RACE,
     STUCK_ON_MBARRIER,
+    UNOBSERVED,
     UNWRITTEN,
     deadlock,
+    race,
 )
 from tests.interpreted.mutation import CHANGED_BITS
 
@@ -86,7 +96,9 @@ TILE_WALK = [
         _TILE_GROUP,
         r"\g<0> mov.b32 \2, 0;",
         CHANGED_BITS,
-        redundant_lines=math.inf,  # only the softmax needs a tile's kind; loaders just prefetch
+        *OUT_OF_STEP,  # with the warp that stages the mixed tiles' entries
+        required_reasons=0,
+        redundant_lines=math.inf,  # the other warps need no tile's kind
     ),
 ]
 
@@ -97,7 +109,7 @@ _NOTE = rf"st\.shared\.u32\s+{ADDRESS}, {_LOAD_FOLLOWS}"
 NOTED_WALK = [
     *TILE_WALK,
     dropped("note", _NOTE, UNWRITTEN),
-    changed("note_lacks_kind", _NOTE, "and.b32 -4", CHANGED_BITS),
+    changed("note_lacks_kind", _NOTE, "and.b32 -4", *OUT_OF_STEP),
     changed("note_lacks_next", _NOTE, "and.b32 -5", *OUT_OF_STEP, required_reasons=0),
 ]
 
@@ -105,8 +117,22 @@ MASK_ENTRIES = [
     reads_zero("mask_reads_zero", rf"(?!{_TILE_GROUP}){GLOBAL_LOAD}", CHANGED_BITS, sample=4),
 ]
 
+# The loader fills a slot by TMA or by its own stores, and each warp of a group reads and frees it.
+ENTRY_RING = [
+    replace(no_mbarrier_wait(), reasons=(RACE, UNWRITTEN, PHASE, UNOBSERVED)),
+    *only(BLACKWELL, "wrong_parity", "no_arrive", "too_many_bytes"),
+    changed("too_few_bytes", EXPECT_TX, "shr.u32 1", deadlock(r".* and -\d+ bytes pending")),
+    replaced(
+        "arrive_twice", r"mbarrier\.arrive\.shared" + REST, r"\g<0> \g<0>", PHASE, UNOBSERVED, RACE
+    ),
+    dropped("proxy_fence", r"fence\.proxy\.async", r"^\[proxy-fence-after-read\]"),
+    partly_dropped("warp_sync", r"bar\.warp\.sync", RACE),
+    dropped("store_of_row", r"st\.shared", UNWRITTEN),
+    reads_zero("entries_read_zero", r"ld\.shared" + REST, CHANGED_BITS, sample=6),
+]
+
 # Blackwell adds the entries as it loads the scores, and for some masks stores them back.
-ENTRIES_IN_TMEM = only(BLACKWELL, "no_mbarrier_wait", "no_wait_ld", "no_wait_st")
+ENTRIES_IN_TMEM = with_second_try(only(BLACKWELL, "no_mbarrier_wait", "no_wait_ld", "no_wait_st"))
 
 # The stages share Q instead of K and V, and are joined at the end.
 SPARSE = [
@@ -117,5 +143,8 @@ SPARSE = [
         arrive_in_place_of_commit=4,
         no_wait_ld=2,
     ),
-    reads_zero("total_reads_zero", r"ld\.shared\.f32" + REST, CHANGED_BITS),
+    # One of these reads a factor, and rescales O while a second try does.
+    reads_zero(
+        "total_reads_zero", r"ld\.shared\.f32" + REST, CHANGED_BITS, race("TMEM load", "TMEM store")
+    ),
 ]

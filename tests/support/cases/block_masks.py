@@ -194,20 +194,22 @@ for shape in [(2, 1, 3, 4), (2, 1, 4), (2, 2, 3, 1), (2, 2, 1, 1), (4,)]:
 _SIX = {"pattern": listed([0, 1, 2, 3, 5, 6]), "inner": ranges.jump, "kv_len": 7 * TILE}
 for stage, tile in enumerate((1, 2)):
     keys = slice(tile * TILE + 3, tile * TILE + 9)
-    CASES += _cases(f"jump_stage_{stage}", height=200, keys=keys, tags=Tag.REDO, **_SIX)
-# In a stage's first tile nothing overflows, and the two references end far apart.
+    CASES += _cases(f"jump_stage_{stage}", height=200, keys=keys, tags=Tag.SECOND_TRY, **_SIX)
+    overflowing = {**_SIX, "inner": ranges.overflow, "keys": keys, "tags": Tag.REDO}
+    CASES += _cases(f"overflow_stage_{stage}", variants=[BF16_128], **overflowing)
+# In a stage's first tile a jump is in no way special, and the two references end far apart.
 for stage, tile in enumerate((6, 5)):
     keys = slice(tile * TILE + 3, tile * TILE + 9)
     CASES += _cases(f"far_above_stage_{stage}", variants=OTHER_TWO, height=200, keys=keys, **_SIX)
 
-_EARLY = {"inner": ranges.jump, "height": 200, "keys": slice(3, 9)}
+_EARLY = {"inner": ranges.overflow, "keys": slice(3, 9)}
 CASES += [
-    *_cases("jump_dropped", listed([1, 2, 3]), **_EARLY),
-    *_cases("jump_odd_count", listed([0, 2, 3]), OTHER_TWO, tags=Tag.REDO, **_EARLY),
-    *_cases("jump_256", everything, size=256, q_len=300, tags=Tag.REDO, **_EARLY),
-    *_cases("jump_split", everything, kv_len=2200, tags=Tag.SPLIT | Tag.REDO, **_EARLY),
+    *_cases("overflow_dropped", listed([1, 2, 3]), **_EARLY),
+    *_cases("overflow_odd_count", listed([0, 2, 3]), OTHER_TWO, tags=Tag.REDO, **_EARLY),
+    *_cases("overflow_256", everything, size=256, q_len=300, tags=Tag.REDO, **_EARLY),
+    *_cases("overflow_split", everything, kv_len=2200, tags=Tag.SPLIT | Tag.REDO, **_EARLY),
     *_cases(
-        "jump_one_item_of_many",
+        "overflow_one_item_of_many",
         staircase,
         [BF16_128],
         rows=slice(520, 530),
@@ -217,7 +219,7 @@ CASES += [
         tags=Tag.REDO,
         **_EARLY,
     ),
-    *cases("blocks_climb", with_blocks, pattern=everything, inner=ranges.climb, step=-8.5),
+    *cases("blocks_climb", with_blocks, pattern=everything, inner=ranges.climb, step=-60),
     *_cases("scores_1e10", everything, inner=ranges.magnified, qk_size=1000, scale=1000.0),
     *_cases("values_near_the_limit", everything, inner=ranges.values_near_the_limit),
     *_cases("nan_key", chessboard, OTHER_TWO, inner=ranges.planted, tensor="key", row=150),

@@ -39,7 +39,8 @@ class Tag(enum.Flag):
     NONE = 0
     COPY = enum.auto()  # TMA cannot address an input, so the op copies it first
     SPLIT = enum.auto()  # few work items and many keys, so spare SMs get a share of the keys
-    REDO = enum.auto()  # in bf16 the pass that keeps no running maximum must overflow
+    SECOND_TRY = enum.auto()  # a plain tile leaves P's range, and is tried again as a careful one
+    REDO = enum.auto()  # in bf16 some O overflows or is NaN, and its piece is computed again
     HUGE_STORAGE = enum.auto()  # the views span gigabytes, of which few pages are touched
 
 

@@ -221,6 +221,19 @@ for form in FORMS:
         f"mask_one_entry_{form}", masked, pattern=one_entry_per_tile, **_SQUARE, form=form
     )
 
+# Rows that TMA can address, with ragged ends. The last queries leave a warpgroup with no rows.
+for form in ("bool", "additive"):
+    for name, shape in (("per_head", (2, 2, 140, 272)), ("shared", (140, 272))):
+        sizes = {"q_len": 140, "kv_len": 272, "batch": 2, "heads": 2}
+        CASES += cases(
+            f"mask_aligned_{name}_{form}", masked, pattern=coins(*shape), form=form, **sizes
+        )
+CASES += cases("mask_aligned_bias", random_bias, shape=(2, 1, 330, 648), q_len=330, kv_len=648)
+CASES += cases(
+    "mask_aligned_negative_scale", masked, pattern=coins(70, 144), scale=-0.3, q_len=70, kv_len=144
+)
+CASES += cases("mask_keys_scale_0", masked, pattern=coins(1, 140), scale=0.0, q_len=70, kv_len=140)
+
 # A row of nothing but a finite fill gives the mean of v. fp16's lowest value is left out: it is
 # small enough for fp32 to keep a few bits of the scores, so there is no one right answer.
 _LOWEST = {"pattern": corners(200), "fill": "lowest", "heads": 2, **_SQUARE}

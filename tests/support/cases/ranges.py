@@ -1,8 +1,8 @@
 """Values that strain the softmax: steep, huge or tiny ones, infinities and NaN.
 
-Key tiles are walked from the last to the first. bf16 takes each row's reference from the first
-tile walked and redoes the work if that overflows; fp16 rescales when a score passes the reference
-by 8 in log2 units. Normal inputs reach neither branch.
+Key tiles are walked from the last to the first. A row takes its reference from the first tile
+walked, and a later tile is tried again if a score passes that by 96 bits in bf16, or 15 in fp16.
+Work whose O overflows is redone. Normal inputs reach none of these branches.
 """
 
 import math
@@ -11,7 +11,12 @@ from dataclasses import replace
 import torch
 
 from tests.support.cases.case import BF16, TILE, TWO, Case, Tag, cases
+from tests.support.cases.masks import encode
 from tests.support.oracle import Inputs
+
+# Their product is beyond a float's range.
+OVERFLOW_HEIGHT = 84  # bits
+OVERFLOW_V_SIZE = 2.0**56
 
 
 def steered(draw, q_len, kv_len, heads=1, **options):
@@ -42,6 +47,26 @@ def jump(draw, height, keys, rows=slice(None), q_len=100, kv_len=500, heads=1, v
     return inputs
 
 
+def overflow(draw, keys, **parameters):
+    """A jump that stays in bf16's range of P, over values so large that O overflows in its rows.
+
+    The other rows' outputs are too small to raise a false alarm. In fp16 it is an ordinary jump.
+    """
+    v_size = OVERFLOW_V_SIZE if draw.dtype == torch.bfloat16 else 1
+    return jump(draw, OVERFLOW_HEIGHT, keys, v_size=v_size, **parameters)
+
+
+def jump_to_extremes(draw):
+    """A second try sets a reference so large that it must be subtracted before anything else.
+
+    The heights differ, so that some of the references are rounded.
+    """
+    heights = (2.0**14 + 160 * draw.arange(100)).to(draw.dtype)
+    inputs = jump(draw, heights, keys=5, q_len=len(heights), kv_len=2 * TILE)
+    inputs.key[..., 0] *= 2.0**15
+    return inputs
+
+
 def one_jump_per_head(draw, positions):
     """Some columns use a polynomial exp2, whose exponent could wrap around at this height."""
     inputs = steered(draw, 8, 2 * TILE, heads=len(positions))
@@ -51,15 +76,15 @@ def one_jump_per_head(draw, positions):
     return inputs
 
 
-def jump_in_late_waves(draw, waves):
+def overflow_in_late_waves(draw, waves):
     """Each head is one item, with more than 64 for each SM. One overflows in each of `waves`.
 
     Whatever notes the items to redo must not run out at 32 or 64 of them.
     """
-    shared = jump(draw, 0, keys=_EARLY, q_len=1, kv_len=TILE + 8)
+    shared = overflow(draw, keys=_EARLY, q_len=1, kv_len=TILE + 8)
     query = draw.normal(1, (max(waves) + 2) * draw.sm_count, 8, draw.head_dim) / 8
     query[..., 0] = 0
-    query[:, [wave * draw.sm_count for wave in waves], :, 0] = 200
+    query[:, [wave * draw.sm_count for wave in waves], :, 0] = OVERFLOW_HEIGHT
     return replace(shared, query=query, enable_gqa=True)
 
 
@@ -70,7 +95,7 @@ def with_random_mask(draw, inner, **parameters):
 
 
 def with_key_hole(draw, inner, **parameters):
-    """Most tiles are full, and only those can overflow: a mixed tile always takes its maximum."""
+    """Most tiles are full, one is empty and one is mixed."""
     inputs = inner(draw, **parameters)
     keys = draw.arange(inputs.key.size(2)).unsqueeze(0)
     return replace(inputs, attn_mask=(keys < 2 * TILE) | (keys >= 3 * TILE + 20))
@@ -99,11 +124,56 @@ def magnified(draw, qk_size=1, v_size=1, q_len=100, kv_len=400, **options):
     return Inputs(query * qk_size, key * qk_size, value * v_size, **options)
 
 
+def wide(draw, size, q_len=200, kv_len=700):
+    query, key, value = draw.qkv(q_len, kv_len)
+    return Inputs(size * query, key, value)
+
+
 def values_near_the_limit(draw, kv_len=400):
     """They share a sign, so in bf16 a sum of even a few of them overflows fp32."""
     query, key, value = draw.qkv(100, kv_len)
     fractions = 0.6 + 0.3 * value.float().tanh()
     return Inputs(query, key, (fractions * torch.finfo(draw.dtype).max).to(draw.dtype))
+
+
+def largest_values(draw, kv_len=400):
+    """Under peaked rows. Where P is rounded up, the mean of these comes out above them."""
+    query, key, value = draw.qkv(200, kv_len)
+    signs = 1 - 2 * (draw.arange(draw.head_dim) % 2)
+    return Inputs(10 * query, key, (value.fill_(torch.finfo(draw.dtype).max) * signs))
+
+
+def largest_values_beside_infinity(draw):
+    """All keys but the last have the same P, which some rows round up. None rounds to zero."""
+    inputs = last_key_above(draw, torch.linspace(0, 1, 200), kv_len=400)
+    inputs.value.fill_(torch.finfo(draw.dtype).max)
+    inputs.value[..., 150, 5] = math.inf
+    return inputs
+
+
+def last_key_above(draw, heights, kv_len):
+    """By this many bits in each row. The other scores are all 0."""
+    inputs = steered(draw, len(heights), kv_len)
+    inputs.query.zero_()[..., 0] = heights
+    inputs.key[..., -1, 0] = 1
+    return inputs
+
+
+def faint_tail(draw, q_len, kv_len):
+    """Each weight but the last is just too small to change a row sum that holds that one."""
+    inputs = last_key_above(draw, torch.full([q_len], 24.125), kv_len)
+    inputs.value.add_(1)
+    return inputs
+
+
+def equal_huge_scores(draw, form, size=133_120):
+    """Every score is the same, in a full tile and in a mixed one, so the result is a mean.
+
+    The scale is no power of two, so that the scaled scores are rounded.
+    """
+    query, key, value = draw.qkv(70, 300)
+    mask = encode(draw.arange(300)[None] < 200, form, draw.dtype)
+    return Inputs(query.fill_(size), key.fill_(size), value, mask, scale=0.09)
 
 
 def planted(draw, tensor, row, number=math.nan, q_len=140, kv_len=300, **options):
@@ -151,62 +221,82 @@ def nan_score_per_row(draw, tile):
     return Inputs(query, key, value)
 
 
+_SECOND_TRY = {"tags": Tag.SECOND_TRY}
 _REDO = {"tags": Tag.REDO}
 _BF16_REDO = {"variants": BF16, "tags": Tag.REDO}
 _SPLIT = {"kv_len": 2200, "tags": Tag.SPLIT}
+_SPLIT_SECOND_TRY = {"kv_len": 2200, "tags": Tag.SPLIT | Tag.SECOND_TRY}
 _SPLIT_REDO = {"kv_len": 2200, "tags": Tag.SPLIT | Tag.REDO}
 _EARLY, _MIDDLE, _LATE = slice(3, 9), slice(200, 203), slice(490, None)
+_JUMP = {"height": 200, "keys": _EARLY}
 
 CASES: list[Case] = [
     *cases("all_very_low", all_very_low),
-    *cases("jump_early", jump, height=200, keys=_EARLY, **_REDO),
+    *cases("jump_early", jump, **_JUMP, **_SECOND_TRY),
     *cases("jump_late", jump, height=200, keys=_LATE),
-    *cases("jump_one_row", jump, height=1000, keys=_MIDDLE, rows=77, **_REDO),
+    *cases("jump_one_row", jump, height=1000, keys=_MIDDLE, rows=77, **_SECOND_TRY),
+    # Blackwell judges a tile's last 32 keys before it exponentiates them.
+    *cases("jump_at_end_of_tile", jump, height=200, keys=slice(120, 123), **_SECOND_TRY),
+    *cases("jump_to_extremes", jump_to_extremes, **_SECOND_TRY),
+    *cases("jump_causal", jump, q_len=300, is_causal=True, **_JUMP, **_SECOND_TRY),
     *cases(
-        "jump_one_item_of_many",
-        jump,
-        tags=Tag.REDO,
-        height=200,
+        "jump_hidden_by_causal", jump, height=200, keys=slice(120, 128), is_causal=True, q_len=128
+    ),
+    *cases("drop_late", jump, height=-300, keys=slice(3 * TILE, None), **_SECOND_TRY),
+    *cases("jump_with_tiny_v", jump, variants=BF16, v_size=1e-25, **_JUMP, **_SECOND_TRY),
+    *cases("jump_split", jump, height=200, keys=slice(3, None, 700), **_SPLIT_SECOND_TRY),
+    *cases("jump_masked_away", masked_jump),
+    *cases("jump_in_bias", jump_in_bias),
+    *cases("jump_with_mask", with_random_mask, inner=jump, **_JUMP, **_SECOND_TRY),
+    *cases("jump_past_hole", with_key_hole, inner=jump, **_JUMP, **_SECOND_TRY),
+    *cases("jump_split_with_mask", with_random_mask, inner=jump, **_JUMP, **_SPLIT_SECOND_TRY),
+    *cases("jump_at_some_columns", one_jump_per_head, positions=range(12, 128, 17), **_SECOND_TRY),
+    *cases("jump_at_each_column", one_jump_per_head, positions=range(TILE)),
+    *cases("overflow_early", overflow, keys=_EARLY, **_BF16_REDO),
+    *cases("overflow_one_row", overflow, keys=_MIDDLE, rows=77, **_BF16_REDO),
+    *cases(
+        "overflow_one_item_of_many",
+        overflow,
         keys=_EARLY,
         rows=slice(130, 140),
         q_len=400,
         kv_len=260,
         heads=2,
+        **_REDO,
     ),
-    *cases("jump_causal", jump, height=200, keys=_EARLY, q_len=300, is_causal=True, **_REDO),
+    *cases("overflow_causal", overflow, keys=_EARLY, q_len=300, is_causal=True, **_BF16_REDO),
     *cases(
-        "jump_hidden_by_causal", jump, height=200, keys=slice(120, 128), is_causal=True, q_len=128
-    ),
-    *cases(
-        "jump_lower_right",
-        jump,
+        "overflow_lower_right",
+        overflow,
         variants=TWO,
-        height=200,
         keys=_EARLY,
         q_len=600,
         is_causal=True,
         lower_right=True,
         **_REDO,
     ),
-    *cases("drop_late", jump, height=-300, keys=slice(3 * TILE, None), **_REDO),
-    # The row sum stays finite, and only O overflows.
-    *cases("jump_with_large_v", jump, height=100, keys=_EARLY, v_size=1e15, **_BF16_REDO),
-    *cases("jump_with_tiny_v", jump, height=200, keys=_EARLY, v_size=1e-25, **_BF16_REDO),
-    *cases("jump_split", jump, height=200, keys=slice(3, None, 700), **_SPLIT_REDO),
-    *cases("jump_masked_away", masked_jump),
-    *cases("jump_in_bias", jump_in_bias),
-    *cases("jump_with_mask", with_random_mask, inner=jump, height=200, keys=_EARLY),
-    *cases("jump_past_hole", with_key_hole, inner=jump, height=200, keys=_EARLY, **_REDO),
+    *cases("overflow_split", overflow, variants=BF16, keys=slice(3, None, 700), **_SPLIT_REDO),
+    *cases("overflow_past_hole", with_key_hole, inner=overflow, keys=_EARLY, **_BF16_REDO),
+    *cases("overflow_split_past_hole", with_key_hole, inner=overflow, keys=_EARLY, **_SPLIT_REDO),
+    # A redo reads the entries again, on the route by TMA.
     *cases(
-        "jump_split_past_hole", with_key_hole, inner=jump, height=200, keys=_EARLY, **_SPLIT_REDO
+        "overflow_with_mask",
+        with_random_mask,
+        inner=overflow,
+        keys=_EARLY,
+        kv_len=512,
+        **_BF16_REDO,
     ),
-    *cases("jump_in_last_wave", jump, height=200, keys=_EARLY, kv_len=4200, heads=5, **_REDO),
-    *cases("jump_in_late_waves", jump_in_late_waves, waves=(41, 68), **_BF16_REDO),
-    *cases("jump_split_with_mask", with_random_mask, inner=jump, height=200, keys=_EARLY, **_SPLIT),
-    *cases("jump_at_some_columns", one_jump_per_head, tags=Tag.REDO, positions=range(12, 128, 17)),
-    *cases("jump_at_each_column", one_jump_per_head, positions=range(TILE)),
+    *cases("overflow_in_last_wave", overflow, keys=_EARLY, kv_len=4200, heads=5, **_REDO),
+    *cases("overflow_in_late_waves", overflow_in_late_waves, waves=(41, 68), **_BF16_REDO),
+    *cases("sink", jump, height=150, keys=slice(4), q_len=200, kv_len=700, **_SECOND_TRY),
+    *cases("wide", wide, size=30),
+    # The first tile walked has one key, which is far below the best of most rows.
+    *cases("wide_one_ragged_key", wide, size=30, kv_len=4 * TILE + 1, **_SECOND_TRY),
     *cases("climb_with_mask", with_random_mask, inner=climb, step=-8.5),
     *cases("climb_causal", climb, step=-20, q_len=520, is_causal=True),
+    # Steep enough for bf16's careful tiles to move the reference, one after another.
+    *cases("climb_steeply", climb, step=-60, **_SECOND_TRY),
     *cases("climb_split", climb, tags=Tag.SPLIT, step=-8.5, kv_len=2200),
     *cases("climb_slowly", climb, step=-1, kv_len=200 * TILE),
     *cases("scores_30", magnified, qk_size=5.5),
@@ -221,6 +311,11 @@ CASES: list[Case] = [
     *cases("values_1e-30", magnified, variants=BF16, v_size=1e-30),
     *cases("values_near_the_limit", values_near_the_limit, **_REDO),
     *cases("values_near_the_limit_split", values_near_the_limit, **_SPLIT_REDO),
+    *cases("largest_values", largest_values),
+    *cases("largest_values_split", largest_values, **_SPLIT),
+    *cases("largest_values_beside_infinity", largest_values_beside_infinity, variants=BF16),
+    *cases("equal_huge_scores_bool", equal_huge_scores, variants=BF16, form="bool"),
+    *cases("equal_huge_scores_additive", equal_huge_scores, variants=BF16, form="additive"),
     *cases("nan_query", planted, tensor="query", row=131),
     *cases("nan_key", planted, tensor="key", row=150),
     *cases("nan_key_causal", planted, tensor="key", row=70, is_causal=True),
@@ -238,9 +333,13 @@ for step in (7.5, -7.5, 8.5, -8.5, 20, -20):
     CASES += cases(f"climb_{step:+g}", climb, step=step)
     CASES += cases(f"climb_{step:+g}_large", climb, step=step, **large)
 
-# Around the heights at which bf16 rebases (a row sum of 2^24), and at which the sum overflows.
-for height in (22, 26, 120, 126, 130):
+# Around the ends of P's range in fp16 and in bf16, and of a float's.
+for height in (15, 19, 96, 100, 130):
     CASES += cases(f"jump_{height}", jump, height=height, keys=_MIDDLE)
+
+# At head size 128, scores of 20,000 to a million nats, where a float keeps few bits of a fraction.
+for size in (42, 78, 296):
+    CASES += cases(f"equal_scores_{size}", equal_huge_scores, form="bool", size=size)
 
 for tile in (0, 2):
     CASES += cases(f"nan_each_key_tile_{tile}", nan_key_per_head, tile=tile)

@@ -23,8 +23,7 @@ CUresult encode_as_ones(CUtensorMap* map, Arguments...) {
 }
 
 py::dict to_dict(const host::TensorMapArgs& map) {
-  return py::dict("param_offset"_a = map.param_offset,
-                  "dtype"_a = map.dtype == DataType::kBf16 ? "bf16" : "fp16",
+  return py::dict("param_offset"_a = map.param_offset, "element_bytes"_a = map.element_bytes,
                   "address"_a = map.address, "sizes"_a = map.sizes,
                   "stride_bytes"_a = map.stride_bytes, "box"_a = map.box);
 }
@@ -50,9 +49,8 @@ py::tuple plan(const host::Call& call, const host::TensorInfo& out, uint64_t lse
   if (host::is_empty(call)) {
     return py::make_tuple(launches, 0);
   }
-  const host::Plan plan =
-      host::make_plan(host::make_problem(call, out, lse_address),
-                      host::choose_kernel(arch, host::features_of(call)), sm_count);
+  const host::Plan plan = host::make_plan(host::make_problem(call, out, lse_address),
+                                          host::choose_kernel({arch, sm_count}, call), sm_count);
   for (const host::Launch& launch : host::launches_of(plan, workspace_address)) {
     launches.append(to_dict(launch));
   }
@@ -71,6 +69,7 @@ void define(py::module_& module) {
       .value("UPPER_LEFT", host::Causality::kUpperLeft)
       .value("LOWER_RIGHT", host::Causality::kLowerRight);
   py::enum_<Tuning>(module, "Tuning");
+  py::enum_<Precision>(module, "Precision");
   py::class_<host::TensorInfo>(module, "TensorInfo")
       .def(py::init<uint64_t, host::ScalarType, host::Extents, host::Extents>());
   py::class_<host::BlockMask>(module, "BlockMask")
@@ -80,7 +79,8 @@ void define(py::module_& module) {
   py::class_<host::Call>(module, "Call")
       .def(py::init<host::TensorInfo, host::TensorInfo, host::TensorInfo,
                     std::optional<host::TensorInfo>, host::Causality, std::optional<double>,
-                    std::optional<host::BlockMask>, std::optional<host::PackedOffsets>, Tuning>());
+                    std::optional<host::BlockMask>, std::optional<host::PackedOffsets>, Tuning,
+                    Precision, bool>());
   module.def("plan", &plan);
 }
 

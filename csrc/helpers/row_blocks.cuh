@@ -1,0 +1,44 @@
+// Reads the caller's Q, K or V, a block of rows at a time.
+#pragma once
+
+#include "params.h"
+#include "ptx/sync.cuh"
+
+namespace b200_attn {
+
+// One block of RowBlocks.
+class RowBlock {
+ public:
+  // `flat_head` counts over the batch too.
+  __device__ __forceinline__ RowBlock(const RowBlocks& tensor, int flat_head, int block)
+      : flat_head(flat_head),
+        batch(tensor.heads.divide(flat_head)),
+        head(flat_head - batch * tensor.heads.value),
+        first_row(block * RowBlocks::kBlockRows),
+        tensor_(tensor) {}
+
+  // `index` counts the blocks of every head.
+  static __device__ __forceinline__ RowBlock at(const RowBlocks& tensor, int index) {
+    const int flat_head = tensor.blocks.divide(index);
+    return {tensor, flat_head, index - flat_head * tensor.blocks.value};
+  }
+
+  __device__ __forceinline__ bool has_row(int row) const { return first_row + row < tensor_.rows; }
+
+  // A row of the block, as vectors. Rows past the end repeat the last one.
+  template <class Vector>
+  __device__ __forceinline__ const Vector* row(int row) const {
+    const int64_t offset = batch * tensor_.batch_stride + head * tensor_.head_stride +
+                           min(first_row + row, tensor_.rows - 1) * tensor_.row_stride;
+    return ptx::global_pointer<const Vector>(tensor_.address + offset * kElementBytes);
+  }
+
+  __device__ __forceinline__ int heads() const { return tensor_.heads.value; }
+
+  const int flat_head, batch, head, first_row;
+
+ private:
+  const RowBlocks& tensor_;
+};
+
+}  // namespace b200_attn

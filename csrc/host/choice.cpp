@@ -1,0 +1,129 @@
+#include "host/choice.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include "host/problem.h"
+#include "host/schedule.h"
+
+namespace b200_attn::host {
+namespace {
+
+Masking masking_for(const Demand& demand) {
+  if (demand.block_rows % (int64_t{2} * kQueryTile) != 0) {  // neighbouring query tiles may differ
+    return Masking::kSparse;
+  }
+  return demand.has_attn_mask || demand.block_rows != 0 ? Masking::kMasked : Masking::kNone;
+}
+
+// Null if there is none.
+const Kernel* default_kernel(int arch, const Demand& demand, Precision precision) {
+  const auto find = [&](Masking masking) {
+    return find_attention(arch,
+                          {demand.dtype, demand.head_dim, masking, Tuning::kDefault, precision});
+  };
+  const Masking masking = masking_for(demand);
+  const Kernel* kernel = find(masking);
+  return kernel == nullptr && masking == Masking::kSparse ? find(Masking::kMasked) : kernel;
+}
+
+// What quantising and its launches cost, as the number of scores that save as much. They are set
+// from `python -m benchmarks.eight_bit_speed` on an H200, with a margin.
+bool eight_bits_pay(const Demand& demand, const Workload& workload) {
+  constexpr double kForEachQuery = 2200;
+  constexpr double kForEachKey = 4800;
+  constexpr double kForTheCall = 1.5e8;
+  // The host cannot see how much a mask keeps, so it has to assume.
+  const double density = demand.block_rows != 0 ? 0.25 : (demand.has_attn_mask ? 0.5 : 1.0);
+  const auto queries = static_cast<double>(workload.heads) * static_cast<double>(demand.q_len);
+  const auto kv_len = static_cast<double>(workload.kv_len);
+  const double keys =
+      static_cast<double>(workload.heads) / static_cast<double>(workload.group) * kv_len;
+  // The helpers count the blocks of Q, K and V in 32 bits.
+  const bool fits = queries + 2 * keys < double{kMaxQueryTiles} * kQueryTile / 2;
+  return fits &&
+         density * queries * kv_len > kForEachQuery * queries + kForEachKey * keys + kForTheCall;
+}
+
+const Kernel* eight_bit_kernel(int arch, const Demand& demand) {
+  // The first rows under a diagonal have too few keys for the errors to average out.
+  const bool is_wanted = demand.precision == Precision::kEightBit && !demand.is_causal_or_packed &&
+                         (!demand.workload || eight_bits_pay(demand, *demand.workload));
+  return is_wanted ? default_kernel(arch, demand, Precision::kEightBit) : nullptr;
+}
+
+// How many key tiles the busiest SM takes in turn, with one more for each item's start and end.
+double estimate_steps(const Demand& demand, const Workload& workload, int64_t item_rows) {
+  const int64_t blocks = ceil_div(demand.q_len, item_rows);
+  const int64_t items = workload.heads * blocks;
+  const double waves = static_cast<double>(items) / workload.sm_count;
+  const auto steps_of = [&](int64_t block) {
+    const int64_t keys = demand.is_causal_or_packed ? (block + 1) * item_rows : workload.kv_len;
+    return static_cast<double>(ceil_div(std::min(keys, workload.kv_len), kKeyTile) + 1);
+  };
+  const double longest = steps_of(blocks - 1);
+  if (!demand.is_causal_or_packed) {
+    const auto whole_waves = static_cast<double>(ceil_div(items, workload.sm_count));
+    return std::min(whole_waves * longest, waves * longest + kSplitCostTiles);
+  }
+  // Longest first: the first item that has to wait follows one that is at least as long.
+  const double first_to_wait =
+      waves > 1 ? 2 * steps_of(blocks - 1 - workload.sm_count / workload.heads) : 0;
+  return std::max({longest, first_to_wait, waves * (longest + steps_of(0)) / 2});
+}
+
+bool narrow_is_faster(const Demand& demand, const Kernel& narrow, const Kernel& wide) {
+  // A narrow CTA takes this much longer for each score. That is measured on an H200, and assumed
+  // for Blackwell, where it reads K and V twice as often.
+  constexpr double kNarrowCost = 1.23;
+  const std::optional<Workload>& workload = demand.workload;
+  if (!workload || workload->heads == 0) {
+    return false;
+  }
+  const auto time = [&](const Kernel& kernel) {
+    const int rows = kernel.geometry.cta_rows;
+    return rows * estimate_steps(demand, *workload, rows);
+  };
+  return kNarrowCost * time(narrow) < time(wide);
+}
+
+bool suits(const Kernel& alternative, const Demand& demand) {
+  return !alternative.geometry.pairs_mmas ||
+         (!demand.is_causal_or_packed &&
+          fills_pairs(ceil_div(demand.q_len, alternative.geometry.cta_rows)));
+}
+
+}  // namespace
+
+// A key that is masked is left out of the quantised K and V, which the heads of a group share.
+Precision precision_for(Precision wanted, MaskKind mask, bool is_grouped, double scale) {
+  const bool takes_mask =
+      mask.is_bool && !mask.varies_by_row && !(mask.varies_by_head && is_grouped);
+  return takes_mask && static_cast<float>(scale) > kSmallestDeferredScale ? wanted
+                                                                          : Precision::kExact;
+}
+
+const Kernel& choose_kernel(int arch, const Demand& demand) {
+  if (const Kernel* eight_bit = eight_bit_kernel(arch, demand)) {
+    return *eight_bit;
+  }
+  const Kernel* usual = default_kernel(arch, demand, Precision::kExact);
+  if (usual == nullptr) {
+    throw std::invalid_argument("query has a dtype or head size for which this build has no sm_" +
+                                std::to_string(arch) + " kernel");
+  }
+  const auto with_tuning = [&](Tuning tuning) {
+    return find_attention(arch, {demand.dtype, demand.head_dim, masking_for(demand), tuning});
+  };
+  if (demand.tuning != Tuning::kDefault) {
+    const Kernel* preferred = with_tuning(demand.tuning);
+    if (preferred != nullptr && suits(*preferred, demand)) {
+      return *preferred;
+    }
+  }
+  const Kernel* narrow = with_tuning(Tuning::kNarrow);
+  return narrow != nullptr && narrow_is_faster(demand, *narrow, *usual) ? *narrow : *usual;
+}
+
+}  // namespace b200_attn::host

@@ -1,0 +1,77 @@
+"""Faults in the 8-bit kernels, and in the passes that quantise for them."""
+
+from tests.interpreted.faults import protocol
+from tests.interpreted.faults.edits import (
+    INFINITY,
+    REST,
+    allowing,
+    changed,
+    dropped,
+    only,
+    reads_zero,
+    replaced,
+)
+from tests.interpreted.faults.reasons import RACE, UNWRITTEN
+
+_ZERO = "0f00000000"
+
+# Faults of arithmetic. Each is planted in every line that it matches, as a wrong source would be.
+
+
+def _constant(name, right, wrong):
+    return replaced(name, rf"\b{right}\b", wrong)
+
+
+# In measure_channels and quantise, whose only bytes from global memory are the masks'.
+MASKS_IGNORED = replaced("masks_ignored", r"ld\.global\.u8\s+(%\w+)," + REST, r"mov.b16 \1, 1;")
+
+# In measure_channels.
+NAN_IS_MEASURED = replaced(
+    "nan_is_measured", rf"setp\.geu\.f32\s+(%\w+), %\w+, {INFINITY};", r"setp.ne.u32 \1, 0, 0;"
+)
+
+# In finish_channels, with kNegligibleMean and kSmallestScale.
+EVERY_MEAN_TAKEN_OUT = _constant("every_mean_taken_out", "0f3D800000", _ZERO)
+NO_MEAN_TAKEN_OUT = _constant("no_mean_taken_out", "0f3D800000", INFINITY)
+CHANNEL_SCALE_OF_ZERO = _constant("channel_scale_of_zero", "0f00800000", _ZERO)
+FIRST_VALUES_COUNT_AS_KEYS = replaced(
+    "first_values_count_as_keys", r"setp\.lt\.s32(?=(?:[^;]*;){2}\s*abs\.f32)", "setp.le.s32"
+)
+
+# In quantise.
+NAN_SETS_NO_SCALE = replaced("nan_sets_no_scale", f"0f04800000, {INFINITY}", f"0f04800000, {_ZERO}")
+KEYS_KEEP_THEIR_MEAN = reads_zero("keys_keep_their_mean", r"ld\.global\.f32" + REST)
+
+# In attention, which loads a float for a tile of K, two for a row of Q, and four for V's channels.
+FIRST_TILE_S_SCALE = changed("first_tile_s_scale", r"ld\.global\.f32\s+%\w+, \[", "and.b64 -256")
+NEIGHBOUR_S_SCALE = changed(
+    "neighbour_s_scale", r"ld\.global\.v2\.f32\s+\{[^}]*\}, \[", "and.b64 -16"
+)
+KEYS_MEAN_NOT_IN_LSE = replaced(
+    "keys_mean_not_in_lse",
+    r"ld\.global\.v2\.f32\s+\{%\w+, (%\w+)\}" + REST,
+    r"\g<0> mov.b32 \1, 0;",
+)
+VALUES_MEAN_NOT_ADDED = replaced(
+    "values_mean_not_added",
+    r"ld\.global\.v4\.f32\s+\{%\w+, (%\w+), %\w+, (%\w+)\}" + REST,
+    r"\g<0> mov.b32 \1, 0; mov.b32 \2, 0;",
+)
+# With Hopper's kLazyBits, and Blackwell's kSlackBits.
+REFERENCE_NEVER_RISES = _constant("reference_never_rises", "0f42400000", "0f70000000")
+REFERENCE_NEVER_FALLS = _constant("reference_never_falls", "0fC0400000", "0fFF800000")
+SUM_CARRIES_NO_NAN = replaced(
+    "sum_carries_no_nan", rf"fma\.rn\.f32\s+(%\w+), %\w+, {_ZERO}, (%\w+);", r"mov.b32 \1, \2;"
+)
+
+# Faults of synchronisation, a line at a time, in the code that the exact kernels do not have.
+
+_IN_CONSUMER = "no_mbarrier_wait", "no_proxy_fence", "no_wgmma_wait", "no_wgmma_commit"
+# The fence after a consumer has read Q also covers the constant rows.
+HOPPER = allowing(only(protocol.HOPPER, *_IN_CONSUMER), no_mbarrier_wait=0, no_proxy_fence=1)
+BLACKWELL = only(protocol.BLACKWELL, "no_wait_st")
+
+FINISH = [protocol.NO_WAIT_FOR_PREVIOUS_KERNEL, dropped("store", r"st\.global", UNWRITTEN)]
+MEASURE = [*FINISH, dropped("bar_sync", r"bar\.sync", RACE, UNWRITTEN, required_reasons=0)]
+# A CTA has one tile, so nobody is still reading the flags of the keys when they are written.
+QUANTISE = allowing(MEASURE, no_bar_sync=2)
