@@ -1,5 +1,6 @@
 """The contenders. Each takes the inputs, and returns a call that gives a [B, H, L, D] output."""
 
+import math
 import sys
 from collections.abc import Callable, Collection
 from functools import partial
@@ -17,9 +18,27 @@ Call = Callable[[], torch.Tensor]
 OURS = "b200_attn"
 PEERS = ("SDPA", "cuDNN", "FA3", "FA4")
 
+EXACT, EIGHT_BIT = "exact", "8bit"
+SAGE, FA3_FP8 = "Sage", "FA3 FP8"
+EIGHT_BIT_PEERS = (SAGE, FA3_FP8)
+
+_FP8 = torch.float8_e4m3fn
+
 
 def ours(inputs: Inputs) -> Call:
     return partial(b200_attn.attention, **inputs.arguments())
+
+
+def our_precisions(inputs: Inputs) -> dict[str, Call]:
+    return {name: partial(ours(inputs), precision=name) for name in (EXACT, EIGHT_BIT)}
+
+
+def with_kernel_name(call: Call) -> tuple[torch.Tensor, str]:
+    """The output of one call of ours, and the kernel that made it."""
+    b200_attn.stats(reset=True)
+    out = call()
+    (kernel,) = b200_attn.stats().kernels
+    return out, kernel
 
 
 def sdpa(inputs: Inputs) -> Call:
@@ -44,6 +63,54 @@ def peers(inputs: Inputs, wanted: Collection[str]) -> dict[str, Call]:
         except libraries.LeftOut as reason:
             print(f"{name} is left out of this row: {reason}", file=sys.stderr)
     return {name: call for name, call in calls.items() if name == "SDPA" or _runs(name, call)}
+
+
+def eight_bit_peers(inputs: Inputs, wanted: Collection[str]) -> dict[str, Call]:
+    """Those wanted that are installed and run. Inputs must have no mask and no grouped heads."""
+    makers, calls = {SAGE: _sage, FA3_FP8: _fa3_fp8}, {}
+    for name in wanted:
+        try:
+            call = makers[name](inputs)
+            call()
+            torch.cuda.synchronize()
+        except Exception as error:  # a broken install or launch raises anything
+            print(f"{name} is left out of this row: {error}", file=sys.stderr)
+        else:
+            calls[name] = call
+    return calls
+
+
+def quantise_for_fa3(inputs: Inputs) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each of q, k and v as [B, L, H, D] in e4m3, with its [B, H] descale.
+
+    FA3 leaves this to its caller. It is done in eager PyTorch, which a fused kernel would beat.
+    """
+    pairs = []
+    for tensor in (inputs.query, inputs.key, inputs.value):
+        largest = torch.linalg.vector_norm(tensor, math.inf, dim=(2, 3), keepdim=True)
+        descale = largest / torch.finfo(_FP8).max
+        pairs.append(((tensor / descale).to(_FP8).transpose(1, 2), descale.flatten(1).float()))
+    return pairs
+
+
+def _sage(inputs: Inputs) -> Call:
+    tensors = inputs.query, inputs.key, inputs.value
+    return libraries.contender(SAGE, *tensors, inputs.is_causal, inputs.scale)
+
+
+def _fa3_fp8(inputs: Inputs) -> Call:
+    """FlashAttention-3's forward kernels, from the PyPI package fa3-fwd."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        raise libraries.LeftOut("it is for Hopper only")  # its first launch would end the process
+    from fa3_fwd_interface import flash_attn_func
+
+    def call() -> torch.Tensor:
+        (query, q_descale), (key, k_descale), (value, v_descale) = quantise_for_fa3(inputs)
+        descales = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
+        out = flash_attn_func(query, key, value, inputs.scale, inputs.is_causal, **descales)
+        return out.transpose(1, 2)
+
+    return call
 
 
 def _cudnn(inputs: Inputs) -> Call:

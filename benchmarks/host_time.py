@@ -68,7 +68,7 @@ def declined_calls() -> dict[str, Inputs]:
     return {
         "head size": replace(SHAPE, head_dim=72).inputs(),
         "dtype": Inputs(*(each.float() for each in tensors)),
-        "faster": replace(SHAPE, q_len=32).inputs(),
+        "faster": replace(SHAPE, batch=16, q_len=32, head_dim=64).inputs(),
         "gradient": Inputs(*(each.clone().requires_grad_() for each in tensors)),
     }
 

@@ -1,6 +1,7 @@
 """What hostile input and real activations cost, beside normal input of the same shape.
 
-In bf16 the kernels keep no running maximum, and redo a work item if its sums overflow.
+The kernels keep no running maximum. They try a tile again if P leaves its range, and in bf16 redo a
+work item if its O overflows.
 """
 
 import sys
@@ -31,9 +32,13 @@ def hostile_inputs(plain: Inputs) -> dict[str, Inputs]:
     """Keys are walked from the last, so key 0 comes when the reference has long been fixed."""
     index = torch.arange(SHAPE.q_len, device="cuda")
     return {
-        # The dearest: every item is redone, and P is as dense, and draws as much power, as ever.
         "a huge score in every 128th row": steered(plain, 4096 * (index % TILE == 0), index == 0),
         "scores that climb by 8 bits a tile": steered(plain, 64.0, -(index // TILE)),
+        # As many second tries as there can be: a careful tile follows each, and then a plain one.
+        "scores that climb by 130 bits every second tile": steered(
+            plain, 1024.0, -(index // (2 * TILE))
+        ),
+        # Every item is redone, and P is as dense, and draws as much power, as ever.
         "values of 1e37": replace(plain, value=plain.value.abs() * 1e37),
     }
 

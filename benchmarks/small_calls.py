@@ -1,4 +1,4 @@
-"""Small and awkward calls beside default SDPA: the evidence for which ones `patch` leaves alone.
+"""Small and awkward calls beside default SDPA, with and without the host's time.
 
 Each is timed twice. Called back to back it costs the longer of the host's time and the GPU's.
 Replayed from a CUDA graph it costs the GPU's alone, as in a model whose host runs ahead.
@@ -8,15 +8,14 @@ from dataclasses import replace
 
 import torch
 
-from b200_attn._routing import policy
-from benchmarks import baselines, harness
-from benchmarks.baselines import OURS, Call
+import b200_attn
+from benchmarks import baselines, harness, patched
+from benchmarks.baselines import OURS
 from benchmarks.shapes import Shape
 from benchmarks.table import print_table
 from tests.support.oracle import Inputs
 
 NONE, KEYS, DENSE = "none", "keys", "dense"
-_CALLS_PER_GRAPH = 8
 
 # B, H, Lq, Lk, D and the masks to try. cuDNN plans each anew, which takes most of the run's time.
 GRID = [
@@ -63,24 +62,16 @@ def with_mask(inputs: Inputs, kind: str) -> Inputs:
     return inputs
 
 
-def as_graph(call: Call) -> Call:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(_CALLS_PER_GRAPH):
-            call()
-    return graph.replay
-
-
 def measure(benchmark: harness.Benchmark, label: str, inputs: Inputs) -> dict:
-    calls = {OURS: harness.checked(inputs), "SDPA": baselines.sdpa(inputs)}
-    eager = benchmark.race(label, calls)
-    replayed = benchmark.race(label, {name: as_graph(call) for name, call in calls.items()})
+    with b200_attn.strict():
+        calls = {OURS: harness.checked(inputs), "SDPA": baselines.sdpa(inputs)}
+        eager = benchmark.race(label, calls)
+        graphs = {name: patched.as_graph(call) for name, call in calls.items()}
+        replayed = benchmark.race(label, graphs)
     return {
         "eager_us": {name: 1000 * ms for name, ms in eager.items()},
-        "graph_us": {name: 1000 * ms / _CALLS_PER_GRAPH for name, ms in replayed.items()},
-        "left_to_sdpa": policy.is_slower_than_sdpa(
-            inputs.query.shape, inputs.key.shape, inputs.attn_mask is not None
-        ),
+        "graph_us": {name: 1000 * ms / patched.CALLS_PER_GRAPH for name, ms in replayed.items()},
+        "left_to_sdpa": not b200_attn.explain(**inputs.arguments(), patched=True),
     }
 
 
@@ -97,7 +88,7 @@ def table_row(label: str, row: dict) -> dict[str, str]:
 def main() -> None:
     parser = harness.make_parser(__doc__)
     parser.set_defaults(turn_ms=8.0)  # it looks for gaps far wider than the clock's drift
-    with harness.running("small_calls", parser.parse_args()) as benchmark:
+    with harness.running("small_calls", parser.parse_args(), strict=False) as benchmark:
         rows = benchmark.results["rows"] = {}
         for *sizes, masks in GRID:
             name = ",".join(map(str, sizes))

@@ -88,7 +88,7 @@ def main() -> None:
             print(*(f"{kind}: {each.name} {each.operands}" for each in trip), "", sep="\n")
     print_opcodes(trips)
     print_budget(trips, options.head_dim)
-    if kernel == "attention_bf16_d128":
+    if options.head_dim == 128 and not options.masked:
         for kind, trip in trips.items():
             verdict = against_limit(len(trip), sass.B200_LOOP_LIMITS[kind])
             print(f"{kind}: {len(trip)} instructions ({verdict})")

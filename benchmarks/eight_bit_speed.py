@@ -1,0 +1,284 @@
+"""The speed and memory of precision="8bit", preparation included, beside the exact call.
+
+rows:   long sequences, also with q x 3, which makes the largest score keep changing
+sparse: a block mask of density 0.43
+memory: what a call allocates beyond its output
+scan:   the smallest shapes that 8 bits serve, where they gain least
+peers:  the rows again, beside SageAttention and FlashAttention-3's FP8 where they are installed
+
+A wrong output, or an exact kernel where 8 bits are due, fails the run after all has been timed.
+"""
+
+import argparse
+import sys
+from dataclasses import replace
+from functools import partial
+from statistics import geometric_mean
+from typing import NamedTuple
+
+import torch
+
+from b200_attn._cli import timing
+from benchmarks import baselines, harness, patched, small_calls, sparse
+from benchmarks.baselines import EIGHT_BIT, EIGHT_BIT_PEERS, EXACT, FA3_FP8, SAGE, Call
+from benchmarks.shapes import SHAPES, Shape
+from benchmarks.table import against_limit, print_table
+from tests.support import eight_bit_inputs
+from tests.support.oracle import Inputs, check, oracle, relative_l2, sample_rows
+
+SHAPES_BY_NAME = {shape.name: shape for shape in SHAPES}
+WAN = SHAPES_BY_NAME["Wan 1.3B, 480p"]
+LONG_SHAPES = [
+    SHAPES_BY_NAME["FA4 paper, 16K"],
+    WAN,
+    SHAPES_BY_NAME["Wan 14B, 720p, 1 of 8 ranks"],
+]
+SHARP_ROW = f"{WAN.name}, q x 3"
+# Each row's shape, and its kind of input.
+ROWS = {**{shape.name: (shape, "normal") for shape in LONG_SHAPES}, SHARP_ROW: (WAN, "q x 3")}
+BLOCK_MASK = "tiles of 6x8x8, window 3x4x3"
+
+# Speed-ups over the exact call, except for that over Sage's.
+MEAN_TARGET, SAGE_TARGET, SHARP_TARGET, SPARSE_TARGET, SCAN_TARGET = 1.35, 1.3, 1.15, 1.25, 1.0
+MEMORY_LIMIT = 0.6  # of the size of q, k and v
+# On the relative L2 error, which is about 4% on these inputs. eight_bit_error.py has the targets.
+TOLERANCE = 0.06
+SHORT_TURN_MS = 15.0
+# Random block masks. The choice of kernel cannot see the density, and assumes the first.
+BLOCK_DENSITIES = {"1/4 of the blocks": 0.25, "1/8 of the blocks": 0.125}
+
+
+class SmallCall(NamedTuple):
+    batch: int
+    heads: int
+    q_len: int
+    kv_len: int
+    group: int = 1  # query heads for each head of K and V
+    mask: str = small_calls.NONE
+
+    def inputs(self) -> Inputs:
+        sizes = {"batch": self.batch, "heads": self.heads, "device": "cuda"}
+        inputs = eight_bit_inputs.draw("normal", self.q_len, self.kv_len, **sizes)
+        key, value = (each[:, :: self.group].clone() for each in (inputs.key, inputs.value))
+        inputs = replace(inputs, key=key, value=value, enable_gqa=self.group > 1)
+        if self.mask in BLOCK_DENSITIES:
+            blocks = (-(-length // 128) for length in (self.q_len, self.kv_len))
+            kept = torch.rand(1, self.heads, *blocks, device="cuda") < BLOCK_DENSITIES[self.mask]
+            return replace(inputs, block_mask=kept)
+        return small_calls.with_mask(inputs, self.mask)
+
+
+# Each is just large enough to be served.
+SCAN = [
+    # Few keys, so that preparing Q weighs most
+    SmallCall(1, 12, 65_536, 2600),
+    SmallCall(1, 24, 16_384, 3800),
+    SmallCall(1, 12, 32_768, 7400, mask=small_calls.KEYS),
+    # Few queries, so that preparing K and V weighs most
+    SmallCall(1, 24, 5400, 32_768),
+    SmallCall(2, 32, 1000, 12_000, group=8),
+    SmallCall(4, 32, 256, 65_536, group=32),
+    # Short self-attention
+    SmallCall(4, 16, 7400, 7400),
+    SmallCall(1, 24, 7900, 7900),
+    SmallCall(1, 24, 15_000, 15_000, mask=small_calls.KEYS),
+    *(SmallCall(1, 12, 30_000, 30_000, mask=mask) for mask in BLOCK_DENSITIES),
+    # Few waves of work
+    SmallCall(1, 1, 16_300, 16_300),
+    SmallCall(1, 2, 13_000, 13_000),
+    SmallCall(1, 3, 8192, 22_000),
+]
+
+
+def draw(shape: Shape, kind: str = "normal") -> Inputs:
+    sizes = {"batch": shape.batch, "heads": shape.heads, "device": "cuda"}
+    return eight_bit_inputs.draw(kind, shape.q_len, shape.kv_len, **sizes)
+
+
+def block_sparse_inputs() -> Inputs:
+    return sparse.patterns(draw(sparse.SHAPE))[BLOCK_MASK]
+
+
+def against_target(speed_up: float, target: float) -> str:
+    return f"at least {target:g}: {'met' if speed_up >= target else 'MISSED'}"
+
+
+def sampled_error(inputs: Inputs, out: torch.Tensor) -> float:
+    rows = sample_rows(inputs.query.size(2), inputs.query.device)
+    return relative_l2(out[:, :, rows], oracle(inputs, rows).out)
+
+
+def checked_calls(
+    benchmark: harness.Benchmark, label: str, inputs: Inputs, may_stay_exact: bool = False
+) -> tuple[dict[str, Call], dict]:
+    """Our two calls, and the kernel and the error of the 8-bit one."""
+    calls = baselines.our_precisions(inputs)
+    check(inputs, calls[EXACT](), rows=sample_rows(inputs.query.size(2), inputs.query.device))
+    out, kernel = baselines.with_kernel_name(calls[EIGHT_BIT])
+    error = sampled_error(inputs, out)
+    if not error <= TOLERANCE:
+        benchmark.results["faults"].append(f"{label}: an error of {error:.2%}")
+    if EIGHT_BIT not in kernel and not may_stay_exact:
+        benchmark.results["faults"].append(f"{label}: served by {kernel}")
+    return calls, {"kernel": kernel, "error": error}
+
+
+def speed_up(row: dict, over: str = EXACT) -> float:
+    return row["ms"][over] / row["ms"][EIGHT_BIT]
+
+
+def cells(row: dict) -> dict[str, str]:
+    return {
+        **{f"{name} ms": f"{ms:.3f}" for name, ms in row["ms"].items()},
+        "speed-up": f"{speed_up(row):.3f}x",
+        "error": f"{row['error']:.2%}",
+        "kernel": row["kernel"],
+    }
+
+
+def rates(label: str, row: dict) -> dict[str, str]:
+    shape, _ = ROWS[label]
+    return {f"{name} TFLOP/s": f"{shape.tflops(ms):.0f}" for name, ms in row["ms"].items()}
+
+
+def time_rows(benchmark: harness.Benchmark) -> None:
+    rows = benchmark.results["rows"] = {}
+    for label, (shape, kind) in ROWS.items():
+        calls, facts = checked_calls(benchmark, label, draw(shape, kind))
+        rows[label] = {**facts, "ms": benchmark.race(label, calls)}
+    mean = geometric_mean(speed_up(rows[shape.name]) for shape in LONG_SHAPES)
+    table = {label: {**rates(label, row), **cells(row)} for label, row in rows.items()}
+    table[SHARP_ROW]["target"] = against_target(speed_up(rows[SHARP_ROW]), SHARP_TARGET)
+    table["Geometric mean, without q x 3"] = {
+        "speed-up": f"{mean:.3f}x",
+        "target": against_target(mean, MEAN_TARGET),
+    }
+    print_table([{"Row": label, **row} for label, row in table.items()])
+
+
+def time_block_mask(benchmark: harness.Benchmark) -> None:
+    inputs = block_sparse_inputs()
+    calls, facts = checked_calls(benchmark, BLOCK_MASK, inputs)
+    row = benchmark.results["sparse"] = {**facts, "ms": benchmark.race(BLOCK_MASK, calls)}
+    density = f"{inputs.block_mask.float().mean().item():.3f}"
+    target = against_target(speed_up(row), SPARSE_TARGET)
+    print_table([{"block_mask": BLOCK_MASK, "density": density, **cells(row), "target": target}])
+
+
+def extra_bytes(call: Call) -> int:
+    """The peak memory of a call that has run before, beyond its output."""
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    torch.cuda.reset_peak_memory_stats()
+    out = call()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - out.nbytes
+
+
+def measure_memory(benchmark: harness.Benchmark) -> None:
+    makers = {shape.name: partial(draw, shape) for shape in LONG_SHAPES}
+    rows = benchmark.results["memory"] = {}
+    for label, make in {**makers, BLOCK_MASK: block_sparse_inputs}.items():
+        inputs = make()
+        calls, _ = checked_calls(benchmark, label, inputs)
+        extra = extra_bytes(calls[EIGHT_BIT])
+        size = inputs.query.nbytes + inputs.key.nbytes + inputs.value.nbytes
+        rows[label] = {"mib": extra / harness.MIB, "share": extra / size}
+    print_table(
+        [
+            {
+                "Extra memory": label,
+                "MiB": f"{row['mib']:.1f}",
+                "over q, k and v": f"{row['share']:.3f}",
+                "target": against_limit(row["share"], MEMORY_LIMIT),
+            }
+            for label, row in rows.items()
+        ]
+    )
+
+
+def time_scan(benchmark: harness.Benchmark) -> None:
+    """Replayed from CUDA graphs, so that the host's time does not hide the GPU's."""
+    rows = benchmark.results["scan"] = {}
+    table = []
+    for small in SCAN:
+        label, inputs = ",".join(map(str, small)), small.inputs()
+        calls, facts = checked_calls(benchmark, label, inputs, may_stay_exact=True)
+        graphs = {name: patched.as_graph(call) for name, call in calls.items()}
+        replays = timing.race(graphs, rounds=benchmark.options.rounds, turn_ms=SHORT_TURN_MS)
+        times = {name: ms / patched.CALLS_PER_GRAPH for name, ms in replays.items()}
+        row = rows[label] = {**facts, "ms": times}
+        is_8_bit = EIGHT_BIT in row["kernel"]
+        target = against_target(speed_up(row), SCAN_TARGET) if is_8_bit else "stays exact"
+        table.append({"B,H,Lq,Lk, group and mask": label, **cells(row), "target": target})
+    print_table(table)
+
+
+def race_peers(benchmark: harness.Benchmark, label: str, inputs: Inputs) -> dict | None:
+    calls = baselines.eight_bit_peers(inputs, benchmark.options.peers)
+    if not calls:
+        return None
+    row = {"errors": {name: sampled_error(inputs, call()) for name, call in calls.items()}}
+    our_calls, _ = checked_calls(benchmark, label, inputs)
+    row["ms"] = benchmark.race(label, {EIGHT_BIT: our_calls[EIGHT_BIT], **calls})
+    if FA3_FP8 in calls:
+        quantise = {"quantising": partial(baselines.quantise_for_fa3, inputs)}
+        row["fa3_quantising_ms"] = timing.race(quantise, turn_ms=SHORT_TURN_MS)["quantising"]
+    return row
+
+
+def peer_cells(label: str, row: dict) -> dict[str, str]:
+    found = rates(label, row)
+    for peer, error in row["errors"].items():
+        found[f"vs {peer}"] = f"{speed_up(row, over=peer):.3f}x"
+        found[f"{peer}'s error"] = f"{error:.2%}"
+    if FA3_FP8 in row["ms"]:
+        found["FA3's time in quantising"] = f"{row['fa3_quantising_ms'] / row['ms'][FA3_FP8]:.1%}"
+    return found
+
+
+def time_peers(benchmark: harness.Benchmark) -> None:
+    rows = benchmark.results["peers"] = {}
+    for label, (shape, kind) in ROWS.items():
+        if row := race_peers(benchmark, label, draw(shape, kind)):
+            rows[label] = row
+    if not rows:
+        return
+    means = {}
+    for peer in benchmark.options.peers:
+        if all(shape.name in rows and peer in rows[shape.name]["ms"] for shape in LONG_SHAPES):
+            mean = geometric_mean(speed_up(rows[shape.name], over=peer) for shape in LONG_SHAPES)
+            means[f"vs {peer}"] = f"{mean:.3f}x"
+            if peer == SAGE:
+                means["target, vs Sage"] = against_target(mean, SAGE_TARGET)
+    table = [{"Row": label, **peer_cells(label, row)} for label, row in rows.items()]
+    print_table([*table, {"Row": "Geometric mean, without q x 3", **means}])
+
+
+# The peers come last, because a fault in a kernel of theirs would end all work on the GPU.
+PARTS = {
+    "rows": time_rows,
+    "sparse": time_block_mask,
+    "memory": measure_memory,
+    "scan": time_scan,
+    "peers": time_peers,
+}
+
+
+def parse_options() -> argparse.Namespace:
+    parser = harness.make_parser(__doc__)
+    parser.add_argument("--parts", nargs="+", default=list(PARTS), choices=PARTS)
+    parser.add_argument("--peers", nargs="*", default=EIGHT_BIT_PEERS, choices=EIGHT_BIT_PEERS)
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_options()
+    with harness.running("eight_bit_speed", options) as benchmark:
+        faults = benchmark.results["faults"] = []
+        for part in options.parts:
+            PARTS[part](benchmark)
+    if faults:
+        sys.exit("\n".join(["These figures do not count:", *dict.fromkeys(faults)]))
+
+
+if __name__ == "__main__":
+    main()
