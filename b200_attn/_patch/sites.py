@@ -147,11 +147,11 @@ def _forward(site: _Site, forward: Callable[..., Any], /, *args: Any, **kwargs: 
 class Patch:
     """One call of `patch`. Leaving its `with` block removes it."""
 
-    def __init__(self, requests: dict[_Site, _precision.Request], level: int) -> None:
-        self._sites = list(requests)
+    def __init__(self, sites: dict[_Site, _precision.Request], level: int = replacement.ON) -> None:
+        self._sites = list(sites)
         self._token = object()
-        for site, request in requests.items():
-            site.claim(self._token, level, request)
+        for site in sites:
+            site.claim(self._token, level, sites[site])
 
     def remove(self) -> None:
         """Undoes this call of `patch`. What another call has patched too stays patched."""

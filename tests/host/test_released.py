@@ -1,7 +1,9 @@
-"""What an earlier release stored still loads and runs."""
+"""What an earlier release stored still loads and runs, and what it accepted is still accepted."""
 
+import inspect
 import pickle
 import pickletools
+import pkgutil
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,10 @@ from tests.support.sparse import check_varlen, pack
 from tests.support.tensors import normal, qkv
 
 FOLDER = Path(released.__file__).parent / "0.1.0"
+SIGNATURES = dict(
+    line.removesuffix(")").split("(", 1)
+    for line in (FOLDER / "signatures.txt").read_text().splitlines()
+)
 
 
 def unpickle(name):
@@ -92,3 +98,29 @@ def test_an_exported_program_with_packed_sequences_runs(simulated_gpu, name, ser
 def test_an_exported_refusal_raises():
     with pytest.raises(b200_attn.UnsupportedAttention, match="cpu"):
         program("refuse")(*qkv(2, 2, 77))
+
+
+def parameters_of(function):
+    return [
+        each.replace(annotation=each.empty)
+        for each in inspect.signature(function).parameters.values()
+    ]
+
+
+def positional(parameters):
+    return [each for each in parameters if each.kind < each.KEYWORD_ONLY]
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_a_signature_has_only_gained_optional_parameters(name):
+    old = parameters_of(eval(f"lambda {SIGNATURES[name]}: None"))
+    new = parameters_of(pkgutil.resolve_name(name))
+    assert positional(new)[: len(positional(old))] == positional(old)
+    assert [each for each in old if each not in new] == []
+    assert [each for each in new if each not in old and each.default is each.empty] == []
+
+
+def test_a_patch_of_nothing_can_be_made_by_hand():
+    before = torch.nn.functional.scaled_dot_product_attention
+    with b200_attn.Patch([]):
+        assert torch.nn.functional.scaled_dot_product_attention is before

@@ -17,6 +17,7 @@ patterned.pt2     `attention_with_lse` of [2, 2, any length, 128] with a 2-D mas
                   128 x 64, which holds `b200_attn::_patterned`
 varlen.pt2        a causal `attention_varlen` with its LSE, of [any total, 4, 64], which does too
 packed.pt2        the same where no kernel serves, which holds `b200_attn::_packed`
+signatures.txt    every public function, class and method, as `inspect.signature` prints it
 """
 
 import torch
