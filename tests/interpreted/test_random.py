@@ -1,4 +1,4 @@
-"""Seeded random shapes, masks, offsets, SM counts and schedules against float64."""
+"""Seeded random shapes, masks, offsets, score ranges, SM counts and schedules against float64."""
 
 import random
 from dataclasses import replace
@@ -6,14 +6,24 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.interpreted import eight_bit
 from tests.interpreted.checks import check_schedules, seed_of
 from tests.interpreted.kernels import ALTERNATIVES, aimed_at
 from tests.interpreted.sampling import run
+from tests.support import eight_bit_cases, eight_bit_checks
 from tests.support.cases import VARIANTS, Draw
-from tests.support.cases.drawn import add_block_mask, cut_into_sequences
+from tests.support.cases.drawn import (
+    add_block_mask,
+    add_finite_padding,
+    add_steps,
+    cut_into_sequences,
+    widen_scores,
+)
 from tests.support.cases.masks import FORMS, encode
 from tests.support.cases.shapes import grouped
 from tests.support.interpreter import ARCHITECTURES
+
+_SM_COUNTS = (1, 2, 3, 4, 7, 132, 148)
 
 
 def random_length(choices, most):
@@ -58,7 +68,7 @@ def random_mask(choices, draw, inputs):
 def check_on_a_random_gpu(choices, inputs, **options):
     check_schedules(
         inputs,
-        sm_count=choices.choice([1, 2, 3, 4, 7, 132, 148]),
+        sm_count=choices.choice(_SM_COUNTS),
         schedules=["random"],
         late_clusters=choices.randint(0, 1),
         **options,
@@ -92,6 +102,34 @@ def test_random(kind, example, variant, arch):
     check_on_a_random_gpu(choices, inputs, arch=arch, seed=seed)
 
 
+def strained_inputs(strain, choices, draw):
+    inputs = random_inputs(choices, draw)
+    if strain == "padding":
+        inputs = add_finite_padding(choices, draw, inputs)
+    else:
+        inputs = {"steps": add_steps, "wide": widen_scores}[strain](choices, draw, inputs)
+        if choices.random() < 0.3:
+            inputs = replace(inputs, attn_mask=random_mask(choices, draw, inputs))
+    if choices.random() < 0.2:
+        return add_block_mask(choices, draw, inputs)
+    if inputs.attn_mask is None and choices.random() < 0.2:
+        return cut_into_sequences(choices, draw, inputs)
+    return inputs
+
+
+@pytest.mark.parametrize(
+    ("example", "arch"),
+    [run(n, arch, is_sampled=n < 2) for n in range(6) for arch in ARCHITECTURES],
+)
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+@pytest.mark.parametrize("strain", ["steps", "wide", "padding"])
+def test_random_ranges(strain, example, variant, arch):
+    """These reach second tries in both types, and the tiles of padding that may be left out."""
+    seed = seed_of(strain, example, str(variant), arch)
+    choices, draw = random.Random(seed), Draw(variant, "cpu", seed)
+    check_on_a_random_gpu(choices, strained_inputs(strain, choices, draw), arch=arch, seed=seed)
+
+
 @pytest.mark.parametrize("kernel", ALTERNATIVES, ids=str)
 @pytest.mark.parametrize("example", [run(n, is_sampled=n < 2) for n in range(4)])
 def test_random_on_an_alternative(example, kernel):
@@ -103,3 +141,34 @@ def test_random_on_an_alternative(example, kernel):
     elif choices.random() < 0.3:
         inputs = cut_into_sequences(choices, draw, inputs)
     check_on_a_random_gpu(choices, aimed_at(kernel, inputs), seed=seed, **kernel.options)
+
+
+def random_eight_bit_inputs(choices, draw):
+    heads = choices.choice([(1, 1, 1), (3, 3, 3), (2, 1, 1), (4, 2, 1), (2, 1, 2)])
+    batch, q_len = choices.randint(1, 2), random_length(choices, 600)
+    kv_len = random_length(choices, choices.choice([600, 2400]))
+    inputs = eight_bit_cases.structured(draw, q_len, kv_len, batch, heads)
+    if choices.random() < 0.5:
+        mask_heads = 1 if inputs.enable_gqa else choices.choice([1, heads[0]])
+        run_length = choices.choice([1, 50, 128, 300])
+        runs = draw.coin(choices.choice([1, batch]), mask_heads, 1, kv_len, heads=0.7)
+        inputs = replace(inputs, attn_mask=runs[..., draw.arange(kv_len) // run_length])
+    return add_block_mask(choices, draw, inputs) if choices.random() < 0.5 else inputs
+
+
+@eight_bit.each_architecture
+@pytest.mark.parametrize("variant", eight_bit_cases.VARIANTS, ids=str)
+@pytest.mark.parametrize("example", [run(n, is_sampled=n < 4) for n in range(12)])
+def test_random_in_eight_bits(example, variant, arch):
+    seed = seed_of("8bit", example, str(variant), arch)
+    choices, draw = random.Random(seed), Draw(variant, "cpu", seed)
+    inputs = random_eight_bit_inputs(choices, draw)
+    result = eight_bit.run(
+        inputs,
+        arch,
+        sm_count=choices.choice(_SM_COUNTS),
+        schedule="random",
+        seed=seed,
+        late_clusters=choices.randint(0, 1),
+    )
+    eight_bit_checks.check_result(inputs, *result)
