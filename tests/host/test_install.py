@@ -125,7 +125,7 @@ def test_an_edit_rebuilds_only_what_depends_on_it(newest, checkout):
     assert not any(name.endswith(".cubin") for name in rebuilt())  # the include paths have changed
     assert rebuilt() == set()
     edit("csrc/host/schedule.h", "// A comment.\n")
-    assert rebuilt() == {"plan.o", "schedule.o"}
+    assert rebuilt() == {"choice.o", "plan.o", "schedule.o"}
     edit("csrc/helpers/merge_splits.cu", "// A comment.\n")
     assert rebuilt() == set()
     edit("csrc/helpers/merge_splits.cu", "__global__ void another_kernel() {}\n")
@@ -222,7 +222,9 @@ def test_the_host_and_model_tests_pass(which, request):
     extra = [each.partition(";")[0] for each in needed if 'extra == "test"' in each]
     # ltx-core needs torchaudio, whose releases do not keep up with torch's.
     extra = [each for each in extra if not each.startswith("ltx-core")]
-    torch_version = environment.python("-c", "import torch; print(torch.__version__)").strip()
+    # Unlike `torch.__version__`, this has no "+cu128", which PyPI's releases lack.
+    program = "import importlib.metadata; print(importlib.metadata.version('torch'))"
+    torch_version = environment.python("-c", program).strip()
     environment.pip("install", f"torch=={torch_version}", "tqdm", *extra)
     skipped = "tests/host/test_build.py", "tests/models/test_ltx.py"
     options = "--numprocesses=2", *(f"--ignore={file}" for file in skipped)

@@ -11,7 +11,6 @@ import torch
 import transformers
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from diffusers.models.attention_processor import Attention as DiffusersAttention
-from ltx_core.model.transformer.attention import Attention as LtxAttention
 
 import b200_attn
 from b200_attn import patch
@@ -75,7 +74,9 @@ def with_comfyui(**options):
 
 
 def with_ltx(**options):
-    layer = LtxAttention(128, heads=1, dim_head=128).bfloat16()
+    # It cannot be installed beside every torch that test_install.py runs this file under.
+    ltx_attention = pytest.importorskip("ltx_core.model.transformer.attention")
+    layer = ltx_attention.Attention(128, heads=1, dim_head=128).bfloat16()
     ltx.install(layer, precision=EIGHT)  # a later call replaces it
     ltx.install(layer, **options)
     return layer
