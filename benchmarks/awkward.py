@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from tests.support.cases.masks import encode
 from tests.support.gpu import normal
 from tests.support.oracle import Inputs
 
@@ -78,5 +79,4 @@ class Awkward:
         fill = self.mask.rpartition(", ")[-1]
         if fill == "bool":
             return keep
-        number = torch.finfo(self.dtype).min if fill == "lowest" else float(fill)
-        return torch.zeros_like(keep, dtype=self.dtype).masked_fill(~keep, number)
+        return encode(keep, "additive", self.dtype, fill if fill == "lowest" else float(fill))

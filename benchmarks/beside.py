@@ -8,7 +8,7 @@ import torch
 from benchmarks import baselines, harness
 from benchmarks.baselines import OURS, Call
 from benchmarks.shapes import Shape
-from benchmarks.table import print_table
+from benchmarks.table import against_target, print_table
 
 SHAPE = Shape("beside", 1, 12, 16_384, 16_384)
 # How long the other kernel lasts, in multiples of SDPA's time alone.
@@ -72,7 +72,7 @@ def main() -> None:
                     f"An SM is held, at {list(SHAPE.sizes)}": duration,
                     **{f"{name}, ms": f"{ms:.3f}" for name, ms in times.items()},
                     "speed-up": f"{speed_up:.3f}x",
-                    "target": f"at least {TARGET:g}: {'met' if speed_up >= TARGET else 'MISSED'}",
+                    "target": against_target(speed_up, TARGET),
                 }
             )
         print_table(rows)

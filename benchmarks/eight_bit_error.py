@@ -18,18 +18,14 @@ from benchmarks.baselines import EIGHT_BIT, EIGHT_BIT_PEERS, EXACT, SAGE
 from benchmarks.table import against_limit, print_table
 from tests.support import eight_bit_inputs
 from tests.support.activations import ActivationsUnavailableError, long_inputs
+from tests.support.eight_bit_checks import RECORDED_LENGTH, RECORDED_SAGE_ERRORS, limit_beside_sage
 from tests.support.oracle import Inputs, oracle, sample_rows
 
 # There are as many queries as keys, and real queries are repeated, so that 8 bits pay and the work
 # fills the GPU. Otherwise the keys would be split between SMs, and short sums are kinder.
-LENGTH, HEADS, REAL_COPIES = 75_776, 4, 8
+LENGTH, HEADS, REAL_COPIES = RECORDED_LENGTH, 4, 8
 SAMPLED_ROWS = 1024
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
-# In per cent: SageAttention 2 (d1a57a5) on an H200. Other inputs are held to its error in this run.
-RECORDED_SAGE_ERRORS = {"normal": 3.9, "q x 3": 3.9, "v + 1": 0.25, "tail": 1.5}
-LIMIT_OVER_SAGE = 1.2
-LOWEST_LIMIT = 0.6  # in per cent
 
 
 @dataclass
@@ -87,14 +83,14 @@ def mean_errors(row: dict) -> dict[str, float]:
 
 
 def verdict(label: str, row: dict) -> str:
+    """An input with no recorded figure is held to Sage's error in this run."""
     errors = mean_errors(row)
     sage_error = RECORDED_SAGE_ERRORS.get(label, errors.get(SAGE))
     if EIGHT_BIT not in row["kernel"]:
         return "MISSED: no 8-bit kernel ran"
     if sage_error is None:
         return "unknown without Sage"
-    limit = max(LIMIT_OVER_SAGE * sage_error, LOWEST_LIMIT)
-    return against_limit(errors[EIGHT_BIT], round(limit, 3))
+    return against_limit(errors[EIGHT_BIT], round(limit_beside_sage(sage_error), 3))
 
 
 def table_row(label: str, row: dict) -> dict[str, str]:

@@ -19,12 +19,14 @@ from typing import NamedTuple
 import torch
 
 from b200_attn._cli import timing
+from b200_attn._pattern import count_blocks
 from benchmarks import baselines, harness, patched, small_calls, sparse
 from benchmarks.baselines import EIGHT_BIT, EIGHT_BIT_PEERS, EXACT, FA3_FP8, SAGE, Call
 from benchmarks.shapes import SHAPES, Shape
-from benchmarks.table import against_limit, print_table
+from benchmarks.table import against_limit, against_target, print_table
 from tests.support import eight_bit_inputs
-from tests.support.oracle import Inputs, check, oracle, relative_l2, sample_rows
+from tests.support.gpu import peak_beyond_results
+from tests.support.oracle import Inputs, oracle, relative_l2, sample_rows
 
 SHAPES_BY_NAME = {shape.name: shape for shape in SHAPES}
 WAN = SHAPES_BY_NAME["Wan 1.3B, 480p"]
@@ -62,7 +64,7 @@ class SmallCall(NamedTuple):
         key, value = (each[:, :: self.group].clone() for each in (inputs.key, inputs.value))
         inputs = replace(inputs, key=key, value=value, enable_gqa=self.group > 1)
         if self.mask in BLOCK_DENSITIES:
-            blocks = (-(-length // 128) for length in (self.q_len, self.kv_len))
+            blocks = (count_blocks(length, 128) for length in (self.q_len, self.kv_len))
             kept = torch.rand(1, self.heads, *blocks, device="cuda") < BLOCK_DENSITIES[self.mask]
             return replace(inputs, block_mask=kept)
         return small_calls.with_mask(inputs, self.mask)
@@ -99,10 +101,6 @@ def block_sparse_inputs() -> Inputs:
     return sparse.patterns(draw(sparse.SHAPE))[BLOCK_MASK]
 
 
-def against_target(speed_up: float, target: float) -> str:
-    return f"at least {target:g}: {'met' if speed_up >= target else 'MISSED'}"
-
-
 def sampled_error(inputs: Inputs, out: torch.Tensor) -> float:
     rows = sample_rows(inputs.query.size(2), inputs.query.device)
     return relative_l2(out[:, :, rows], oracle(inputs, rows).out)
@@ -112,8 +110,8 @@ def checked_calls(
     benchmark: harness.Benchmark, label: str, inputs: Inputs, may_stay_exact: bool = False
 ) -> tuple[dict[str, Call], dict]:
     """Our two calls, and the kernel and the error of the 8-bit one."""
+    harness.checked(inputs)  # the exact call
     calls = baselines.our_precisions(inputs)
-    check(inputs, calls[EXACT](), rows=sample_rows(inputs.query.size(2), inputs.query.device))
     out, kernel = baselines.with_kernel_name(calls[EIGHT_BIT])
     error = sampled_error(inputs, out)
     if not error <= TOLERANCE:
@@ -165,21 +163,13 @@ def time_block_mask(benchmark: harness.Benchmark) -> None:
     print_table([{"block_mask": BLOCK_MASK, "density": density, **cells(row), "target": target}])
 
 
-def extra_bytes(call: Call) -> int:
-    """The peak memory of a call that has run before, beyond its output."""
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    torch.cuda.reset_peak_memory_stats()
-    out = call()
-    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - out.nbytes
-
-
 def measure_memory(benchmark: harness.Benchmark) -> None:
     makers = {shape.name: partial(draw, shape) for shape in LONG_SHAPES}
     rows = benchmark.results["memory"] = {}
     for label, make in {**makers, BLOCK_MASK: block_sparse_inputs}.items():
         inputs = make()
         calls, _ = checked_calls(benchmark, label, inputs)
-        extra = extra_bytes(calls[EIGHT_BIT])
+        extra = peak_beyond_results(calls[EIGHT_BIT])
         size = inputs.query.nbytes + inputs.key.nbytes + inputs.value.nbytes
         rows[label] = {"mib": extra / harness.MIB, "share": extra / size}
     print_table(

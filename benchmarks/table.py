@@ -17,3 +17,7 @@ def print_table(rows: Sequence[Mapping[str, object]]) -> None:
 
 def against_limit(value: float, limit: float) -> str:
     return f"at most {limit:g}: {'met' if value <= limit else 'MISSED'}"
+
+
+def against_target(speed_up: float, target: float) -> str:
+    return f"at least {target:g}: {'met' if speed_up >= target else 'MISSED'}"

@@ -17,7 +17,7 @@ import b200_attn
 from b200_attn.integrations import diffusers_hunyuan_video15
 from benchmarks import harness
 from benchmarks.baselines import EIGHT_BIT, EXACT, OURS
-from benchmarks.table import print_table
+from benchmarks.table import against_target, print_table
 from tests.support import denoisers
 from tests.support.oracle import relative_l2
 
@@ -73,7 +73,7 @@ def table_row(label: str, row: dict, target: float) -> dict[str, object]:
         "processor ms": f"{times['processor']:.1f}" if "processor" in times else "",
         "speed-up": f"{speed_up:.3f}x",
         "difference": f"{row['difference']:.1e}",
-        "target": f"at least {target:.2f}: {'met' if speed_up >= target else 'MISSED'}",
+        "target": against_target(speed_up, target),
     }
 
 
@@ -141,8 +141,7 @@ def compiled_table_row(gain: float, row: dict) -> dict[str, object]:
         cells[f"{name} speed-up"] = f"{times['SDPA'] / times[name]:.3f}x"
         cells[f"{name} difference"] = f"{row['difference'][name]:.1e}"
     if gain == 1:
-        is_met = times["SDPA"] / times[EIGHT_BIT] >= EIGHT_BIT_TARGET
-        cells["target"] = f"at least {EIGHT_BIT_TARGET:.2f}: {'met' if is_met else 'MISSED'}"
+        cells["target"] = against_target(times["SDPA"] / times[EIGHT_BIT], EIGHT_BIT_TARGET)
     return cells
 
 

@@ -7,6 +7,7 @@ import torch
 
 from b200_attn import _export, _strict, _torch, _warnings
 from b200_attn._kernels import self_check, table
+from b200_attn._pattern import count_blocks
 from b200_attn._routing.call import Call
 from b200_attn._tracing import always, outside_graph
 
@@ -98,5 +99,5 @@ def _mask_costs_too_much(
     if varies_by_row and holds(q_len > 128) and holds(q_len <= 192) and holds(kv_len <= 512):
         return True
     # The passes over the mask take several microseconds, which a short call cannot win back: 0.66x.
-    tiles = heads * ((q_len + 127) // 128) * ((kv_len + 127) // 128)
+    tiles = heads * count_blocks(q_len, 128) * count_blocks(kv_len, 128)
     return holds(tiles <= 1280) or (is_small_head and holds(kv_len <= 256))

@@ -5,8 +5,6 @@
 namespace b200_attn::host {
 namespace {
 
-int32_t narrow(int64_t value) { return static_cast<int32_t>(value); }
-
 TileTable tile_table(uint64_t address, const MaskTiles& tiles, int64_t row_length) {
   const auto stride = [](int64_t size, int64_t packed) { return narrow(size == 1 ? 0 : packed); };
   return {address, stride(tiles.batch, tiles.heads * tiles.rows * row_length),

@@ -60,6 +60,9 @@ inline constexpr int64_t kMaxMaskTiles = (int64_t{1} << 31) - 1;
 
 constexpr int64_t ceil_div(int64_t n, int64_t divisor) { return (n + divisor - 1) / divisor; }
 
+// For a count that is known to fit in 32 bits.
+constexpr int32_t narrow(int64_t value) { return static_cast<int32_t>(value); }
+
 // The Sequences of a packed problem: the caller's, and those of the rows before and after them.
 inline int64_t listed_sequences(const Problem& problem) {
   return problem.packing ? problem.packing->sequences + 2 : 0;

@@ -4,8 +4,6 @@
 namespace b200_attn::host {
 namespace {
 
-int32_t narrow(int64_t value) { return static_cast<int32_t>(value); }
-
 // Of K and V, in the whole batch.
 int64_t all_heads(const Problem& problem) {
   return problem.batch * (problem.k_heads + problem.v_heads);

@@ -11,8 +11,6 @@ constexpr int64_t kCtasToHideAnIdleOne = 32;
 // Smaller shares would spend their time on loading Q and storing O.
 constexpr int64_t kMinShareTiles = 4;
 
-int32_t narrow(int64_t value) { return static_cast<int32_t>(value); }
-
 // Whether the masks may give neighbouring query tiles different key tiles.
 bool neighbours_differ(const Problem& problem) {
   const BlockMaskView& blocks = problem.block_mask;

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from b200_attn._kernels import table
+from tests.gpu.test_interpreter import record_distances
 from tests.support import eight_bit_checks as checks
 from tests.support import eight_bit_inputs
 from tests.support.cases import Tag
@@ -19,9 +20,9 @@ from tests.support.eight_bit_cases import (
     WITH_UNUSED_KEYS,
     WITH_WHOLE_BLOCKS,
 )
-from tests.support.gpu import assert_same_bits, in_several_waves, normal
+from tests.support.gpu import assert_same_bits, in_several_waves, normal, peak_beyond_results
 from tests.support.interpreter import run_inputs
-from tests.support.oracle import oracle, relative_l2
+from tests.support.oracle import oracle
 from tests.support.plan import PRECISIONS, TUNINGS
 
 pytestmark = pytest.mark.gpu
@@ -125,11 +126,7 @@ def test_bits_repeat_under_load():
 
 def test_extra_memory_is_at_most_0_6_of_the_inputs():
     inputs = normal(1, 12, 32_760, 32_760)
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    torch.cuda.reset_peak_memory_stats()
-    out, lse = run(inputs)
-    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
-    assert peak - before - out.nbytes - lse.nbytes <= 0.6 * 3 * inputs.query.nbytes
+    assert peak_beyond_results(lambda: run(inputs)) <= 0.6 * 3 * inputs.query.nbytes
 
 
 @pytest.mark.parametrize(
@@ -151,13 +148,7 @@ def test_same_result_as_the_interpreter(name, record_property):
     inputs = replace(on_gpu, **tensors)
     out, _ = run_inputs(inputs, arch=architecture(), sm_count=sm_count, precision="8bit")
 
-    apart = relative_l2(out, gpu_out.double())
-    from_exact = relative_l2(gpu_out, oracle(inputs).out)
-    record_property(
-        "figure",
-        f"interpreter, 8 bits, {name}: {(out == gpu_out).double().mean():.2%} of the GPU's bits, "
-        f"{apart:.1e} from the GPU, which is {from_exact:.1e} from float64",
-    )
+    apart, from_exact = record_distances(record_property, f"8 bits, {name}", inputs, out, gpu_out)
     # The last bit of a reciprocal is unspecified, and it decides how a few operands round. Two
     # results that were rounded independently would be 1.4 times as far apart as from float64.
     assert apart <= from_exact / 2

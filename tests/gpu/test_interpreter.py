@@ -34,6 +34,18 @@ _NAMES += [
 ]
 
 
+def record_distances(record_property, name, inputs, out, gpu_out):
+    """Returns how far the interpreter's `out` is from the GPU's, and that from float64."""
+    apart = relative_l2(out, gpu_out.double())
+    from_exact = relative_l2(gpu_out, oracle(inputs).out)
+    record_property(
+        "figure",
+        f"interpreter, {name}: {(out == gpu_out).double().mean():.2%} of the GPU's bits, "
+        f"{apart:.1e} from the GPU, which is {from_exact:.1e} from float64",
+    )
+    return apart, from_exact
+
+
 @pytest.mark.parametrize("name", _NAMES)
 def test_same_result_as_the_gpu(name, record_property):
     case, device = CASES_BY_NAME[name], torch.cuda.get_device_properties()
@@ -44,13 +56,7 @@ def test_same_result_as_the_gpu(name, record_property):
         inputs, arch=10 * device.major + device.minor, sm_count=device.multi_processor_count
     )
 
-    apart = relative_l2(out, gpu_out.double())
-    from_exact = relative_l2(gpu_out, oracle(inputs).out)
-    record_property(
-        "figure",
-        f"interpreter, {name}: {(out == gpu_out).double().mean():.2%} of the GPU's bits, "
-        f"{apart:.1e} from the GPU, which is {from_exact:.1e} from float64",
-    )
+    apart, from_exact = record_distances(record_property, name, inputs, out, gpu_out)
     # Not every bit can agree: ex2.approx and the tensor cores' order of summation are unspecified.
     assert row_errors(out, gpu_out.double()).max() <= torch.finfo(out.dtype).eps
     assert_lse_close(lse, gpu_lse.double())

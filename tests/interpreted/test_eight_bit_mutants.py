@@ -123,13 +123,6 @@ _TARGETS = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("target", "fault"),
-    [
-        pytest.param(target, fault, id=f"{target}-{fault.name}")
-        for target in _TARGETS
-        for fault in target.faults
-    ],
-)
+@test_mutants.each_fault_of(_TARGETS)
 def test_a_fault_of_synchronisation_breaks_a_rule(target, fault, exhaustive, record_property):
     test_mutants.test_mutants_are_killed(target, fault, exhaustive, record_property)

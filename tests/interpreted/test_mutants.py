@@ -32,14 +32,16 @@ def judge(target, untried, kills):
     return verdicts
 
 
-@pytest.mark.parametrize(
-    ("target", "fault"),
-    [
+def each_fault_of(targets):
+    runs = [
         pytest.param(target, fault, id=f"{target}-{fault.name}")
-        for target in TARGETS
+        for target in targets
         for fault in target.faults
-    ],
-)
+    ]
+    return pytest.mark.parametrize(("target", "fault"), runs)
+
+
+@each_fault_of(TARGETS)
 def test_mutants_are_killed(target, fault, exhaustive, record_property):
     untried = mutants(fault, target)
     assert untried, "the pattern matches no line that a workload executes"

@@ -107,6 +107,16 @@ def test_an_mma_and_the_load_of_its_result():
     assert as_floats(tensors.out) == {32.0}
 
 
+READ_RESULT = f"""
+    {COMMIT}
+    WAIT [bar], 0;
+    tcgen05.fence::after_thread_sync;
+    {LOAD} {{%r4}}, [%r9];
+    tcgen05.wait::ld.sync.aligned;
+    st.global.u32 [own_out], %r4;
+    {FREE}"""
+
+
 def test_a_from_tensor_memory():
     tensors = check_claims(
         f"""{ONES}{ALLOCATE}
@@ -116,13 +126,7 @@ def test_a_from_tensor_memory():
         bar.sync 0;                          // needed: race
         tcgen05.fence::after_thread_sync;    // needed: tcgen05-fence
         {MMA} [%r8], [%r8+32], %d0, %r10, 0;  // 32 -> 33: unwritten, [%r8] -> [%r8+24]: tmem
-        {COMMIT}
-        WAIT [bar], 0;
-        tcgen05.fence::after_thread_sync;
-        {LOAD} {{%r4}}, [%r9];
-        tcgen05.wait::ld.sync.aligned;
-        st.global.u32 [own_out], %r4;
-        {FREE}""",
+        {READ_RESULT}""",
         threads=128,
     )
     assert as_floats(tensors.out) == {16.0}
@@ -171,14 +175,6 @@ def test_descriptor_bits(change):
 # D is s32 or f32, N is 16 and M is 128. The bytes of a bf16 one are 0x80 and 0x3F.
 I8, F8 = 0x08040020, 0x08040010
 A_CODE, B_CODE, SATURATE = 1 << 7, 1 << 10, 1 << 3
-READ_RESULT = f"""
-    {COMMIT}
-    WAIT [bar], 0;
-    tcgen05.fence::after_thread_sync;
-    {LOAD} {{%r4}}, [%r9];
-    tcgen05.wait::ld.sync.aligned;
-    st.global.u32 [own_out], %r4;
-    {FREE}"""
 
 
 def eight_bit_mma(kind, descriptor, accumulates=0):

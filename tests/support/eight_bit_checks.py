@@ -53,13 +53,18 @@ def error_in_per_cent(out: Tensor, expected: Tensor) -> float:
     return 100 * errors.mean().item()
 
 
+def limit_beside_sage(sage_error: float) -> float:
+    """Both are in per cent."""
+    return max(LIMIT_OVER_SAGE * sage_error, LOWEST_LIMIT)
+
+
 def error_limit(kind: str, inputs: Inputs, expected: Tensor) -> float:
     """In per cent, for a kind of eight_bit_inputs.py. Where Sage has no figure, its model's."""
     if inputs.key.size(2) == RECORDED_LENGTH and kind in RECORDED_SAGE_ERRORS:
         sage_error = RECORDED_SAGE_ERRORS[kind]
     else:
         sage_error = error_in_per_cent(sage_model(inputs).to(inputs.query.dtype), expected)
-    return max(LIMIT_OVER_SAGE * sage_error, LOWEST_LIMIT)
+    return limit_beside_sage(sage_error)
 
 
 def _garbage(like: Tensor) -> Tensor:

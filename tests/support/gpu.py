@@ -103,10 +103,16 @@ def run_module(*arguments):
     return result.stdout
 
 
-def extra_bytes(inputs):
-    """The peak memory of a call, beyond its output and LSE."""
-    run(inputs)  # the first call may run a self-check
+def peak_beyond_results(call):
+    """The peak memory of a call, in bytes, beyond the tensor or the tensors that it returns."""
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     torch.cuda.reset_peak_memory_stats()
-    out, lse = run(inputs)
-    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - out.nbytes - lse.nbytes
+    results = call()
+    returned = sum(each.nbytes for each in ([results] if torch.is_tensor(results) else results))
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - returned
+
+
+def extra_bytes(inputs):
+    """The peak memory of an exact call, beyond its output and LSE."""
+    run(inputs)  # the first call may run a self-check
+    return peak_beyond_results(lambda: run(inputs))
