@@ -64,6 +64,12 @@ def test_today_s_pickles_name_no_other_place():
     assert places(pickle.dumps(model)) == places(old) == {"b200_attn._patch"}
 
 
+def test_a_pickle_keeps_its_precisions(pinned_gpu):
+    x = normal(1, 1, 66, 128)
+    assert pinned_gpu.precisions_of(unpickle("eight_bit"), x) == ["exact", "8bit"]
+    assert pinned_gpu.precisions_of(unpickle("ltx"), x[0], x[0], x[0], 1) == ["8bit"]
+
+
 def test_the_values_that_the_api_returned():
     stats, explanation, error, handle = unpickle("values")
     assert isinstance(stats, b200_attn.Stats) and isinstance(stats.rows[0], b200_attn.Row)
@@ -81,11 +87,14 @@ def test_an_exported_program_runs(simulated_gpu, name, served):
     assert b200_attn.stats().served == served
 
 
-def test_an_exported_program_with_a_block_mask_runs(simulated_gpu):
+@pytest.mark.parametrize(
+    ("name", "suffix"), [("patterned", "masked"), ("eight_bit", "8bit_masked")]
+)
+def test_an_exported_program_with_a_block_mask_runs(pinned_gpu, name, suffix):
     tensors, blocks = qkv(2, 2, 200, head_dim=128), torch.tensor([[1, 0, 1, 1], [0, 1, 1, 0]]) > 0
     inputs = Inputs(*tensors, block_mask=blocks, block_size=(128, 64))
-    check(inputs, *program("patterned")(*tensors, blocks))
-    assert simulated_gpu.kernels == ["attention_bf16_d128_masked"]
+    check(inputs, *program(name)(*tensors, blocks))
+    assert pinned_gpu.kernels == [f"attention_bf16_d128_{suffix}"]
 
 
 @pytest.mark.parametrize(("name", "served"), [("varlen", 1), ("packed", 0)])

@@ -17,6 +17,12 @@ patterned.pt2     `attention_with_lse` of [2, 2, any length, 128] with a 2-D mas
                   128 x 64, which holds `b200_attn::_patterned`
 varlen.pt2        a causal `attention_varlen` with its LSE, of [any total, 4, 64], which does too
 packed.pt2        the same where no kernel serves, which holds `b200_attn::_packed`
+
+And these from commit 8327dad:
+
+eight_bit.pickle  two of `Model()` in a `Sequential` that is patched for 8 bits, the first exact
+ltx.pickle        what `ltx.install(..., precision="8bit")` puts in a layer, which holds a `Choice`
+eight_bit.pt2     the call of patterned.pt2 in 8 bits, which holds `b200_attn::_eight_bit`
 signatures.txt    every public function, class and method, as `inspect.signature` prints it
 """
 
