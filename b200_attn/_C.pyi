@@ -5,6 +5,7 @@ MAX_PACKED_LENGTH: int
 MAX_QUERY_TILES: int
 MAX_BLOCK_SIZE: int
 MAX_SCALE: float
+TALLIES: int  # on each GPU
 
 class Features:
     """The calls that an attention kernel serves."""
@@ -45,6 +46,12 @@ def choose_kernel(
     `tuning` is a preference. The next two say whether the call suits it. With `workload`, which
     is the SM count, the heads in the whole batch, the number of keys and the query heads for each
     head of K and V, rules about speed apply. `precision` is a preference too: see `precision_for`.
+    """
+
+def read_tallies(ordinal: int) -> list[tuple[int, int]]:
+    """For each tally of a GPU, how many of its forks have run in 8 bits, and how many exactly.
+
+    It makes that GPU's context current, and does not wait for work on PyTorch's streams.
     """
 
 def precision_for(

@@ -218,7 +218,8 @@ def _name_kernel(
 def stats(*, reset: bool = False) -> _stats.Stats:
     """The calls served and declined in this process. With `reset`, counting then starts afresh.
 
-    If there has been no call, the result prints why that might be, and what to try.
+    If there has been no call, the result prints why that might be, and what to try. Once a masked
+    call has been given 8 bits, this waits for its GPU, which alone knows what kernel ran.
     """
     replacement.warn_if_bypassed()
     counted = _stats.snapshot(reset)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from b200_attn._kernels import table
+from b200_attn._kernels import table, tallies
 
 # Lengths that vary from call to call must not grow the table without bound.
 _MAX_ROWS = 1000
@@ -14,8 +14,8 @@ _MAX_ROWS = 1000
 # The shapes of query and key, the dtype, whether the call is causal, whether it has an attn_mask,
 # and its pattern in words.
 Signature = tuple[torch.Size, torch.Size, torch.dtype, bool, bool, str]
-# The index of the kernel that served a call, or the reason for declining it.
-Fate = int | str
+# The index of the kernel that served a call, the reason for declining it, or a fork's tally.
+Fate = int | str | tallies.Tally
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,8 @@ class Stats:
 _lock = threading.Lock()
 # [calls, copies]. Names are worked out when the table is read, to keep that work from the calls.
 _counts: dict[tuple[Signature | None, Fate], list[int]] = {}
+# Every tally that a fork has used, and what it held at the last reset.
+_runs_at_reset: dict[tallies.Tally, tallies.Runs] = {}
 
 
 def count(signature: Signature | None, fate: Fate, copies: int = 0) -> None:
@@ -102,15 +104,41 @@ def count(signature: Signature | None, fate: Fate, copies: int = 0) -> None:
         counts[1] += copies
 
 
+def count_fork(signature: Signature, tally: tallies.Tally, copies: int) -> None:
+    with _lock:
+        _runs_at_reset.setdefault(tally, tallies.Runs())
+    count(None if tally.is_shared else signature, tally, copies)
+
+
 def snapshot(reset: bool) -> Stats:
     with _lock:
-        rows = [_row(*key, *counts) for key, counts in _counts.items()]
+        used_tallies = list(_runs_at_reset)
+    readings = tallies.read(used_tallies)  # it may wait, and must not hold up the calls
+    with _lock:
+        runs = {tally: now.since(_runs_at_reset[tally]) for tally, now in readings.items()}
+        rows = _rows(runs)
         if reset:
             _counts.clear()
+            _runs_at_reset.update(readings)
     return Stats(tuple(sorted(rows, key=lambda row: (row.kernel is None, -row.calls))))
 
 
-def _row(signature: Signature | None, fate: Fate, calls: int, copies: int) -> Row:
+def _rows(runs: dict[tallies.Tally, tallies.Runs]) -> list[Row]:
+    """The counts, with those of each tally divided between its two kernels."""
+    calls: Counter[tuple[Signature | None, int | str]] = Counter()
+    copies = calls.copy()
+    for (signature, fate), counts in _counts.items():
+        for totals, count in zip((calls, copies), counts, strict=True):
+            if isinstance(fate, tallies.Tally):
+                exact = runs.get(fate, tallies.Runs()).exact_part_of(count)
+                totals[signature, fate.eight_bit_kernel] += count - exact
+                totals[signature, fate.exact_kernel] += exact
+            else:
+                totals[signature, fate] += count
+    return [_row(*key, calls[key], copies[key]) for key in calls if calls[key] or copies[key]]
+
+
+def _row(signature: Signature | None, fate: int | str, calls: int, copies: int) -> Row:
     if isinstance(fate, str):
         return Row(_describe(signature), calls, copies, kernel=None, reason=fate)
     return Row(_describe(signature), calls, copies, kernel=table.name(fate), reason=None)

@@ -367,9 +367,27 @@ struct IndexParams {
   BlockMaskView block_mask;
   TileIndex index;
   uint64_t tickets_address = 0;
-  int32_t rows = 0;  // of the index
+  uint64_t kept_address = 0;  // for a fork: an int32 for each row, the tiles that it keeps
+  int32_t rows = 0;           // of the index
   int32_t key_tiles = 0;
   Divisor query_tiles, heads;  // distinct ones
+};
+
+// How often each side of a fork has run. Forks on several streams may share one.
+struct Tally {
+  unsigned long long eight_bit, exact;  // the type that atomicAdd takes
+};
+
+inline constexpr int kTallies = 4096;  // on each GPU
+
+struct ForkParams {
+  uint64_t kept_address = 0;  // see IndexParams
+  int32_t rows = 0;           // of the index
+  int32_t least_tiles = 0;    // that the index must keep, for 8 bits to pay
+  int32_t entries = 0;        // of the schedule: a counter that starts here is spent
+  uint64_t eight_bit_tickets_address = 0;
+  uint64_t exact_tickets_address = 0;
+  uint64_t tally_address = 0;  // 0 to leave the call uncounted
 };
 
 // Which keys of a head some query may see. The others must not set a scale or a mean.
@@ -398,10 +416,14 @@ struct ChannelParams {
   DataType dtype = DataType::kBf16;
   int32_t k_heads = 0;  // in the whole batch
   int32_t run_tiles = 0;
-  Divisor runs;                   // per head
-  uint64_t ranges_address = 0;    // ChannelRange [head, run, feature]
-  uint64_t channels_address = 0;  // Channel [head, feature]
+  Divisor runs;                       // per head
+  uint64_t ranges_address = 0;        // ChannelRange [head, run, feature]
+  uint64_t channels_address = 0;      // Channel [head, feature]
+  uint64_t fork_tickets_address = 0;  // see eight_bits_lost()
 };
+
+// Blackwell's code would spill with the registers that three leave it.
+B200_ATTN_HOST_DEVICE constexpr int quantise_ctas_per_sm(int arch) { return arch >= 100 ? 2 : 3; }
 
 struct QuantiseParams {
   RowBlocks q, k, v;
@@ -415,6 +437,7 @@ struct QuantiseParams {
   // Bytes [batch, head, row, feature] for Q and K, and [batch, head, key tile, feature, key] for V.
   // The rows of Q and K are not padded to whole tiles.
   uint64_t q_address = 0, k_address = 0, v_address = 0;
+  uint64_t fork_tickets_address = 0;  // see eight_bits_lost()
 };
 
 struct OrderParams {

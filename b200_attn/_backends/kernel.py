@@ -16,7 +16,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from b200_attn import _arguments, _packed, _pattern, _precision, _stats
 from b200_attn._backends import blockwise, fallback, sdpa, strides
-from b200_attn._kernels import launch, self_check
+from b200_attn._kernels import launch, self_check, tallies
 from b200_attn._pattern import Pattern
 
 _WITH_PATTERN = (
@@ -55,10 +55,18 @@ def run(
     prefers_eight_bits = precision != _precision.EXACT and self_check.allows_eight_bits(
         query.device, needs
     )
+    tally = place = None
+    if prefers_eight_bits and (masked or block_rows):
+        tally = tallies.find(query.device, needs, signature)
+        place = tally.place
+    arguments = query, key, value, mask, causal, scale, with_lse, pattern
     out, lse, copies, kernel_index = launch.launch(
-        query, key, value, mask, causal, scale, with_lse, pattern, tuning, prefers_eight_bits
+        *arguments, tuning, prefers_eight_bits, tally=place
     )
-    _stats.count(signature, kernel_index, earlier_copies + copies)
+    if tally is not None and kernel_index == tally.eight_bit_kernel:
+        _stats.count_fork(signature, tally, earlier_copies + copies)
+    else:
+        _stats.count(signature, kernel_index, earlier_copies + copies)
     return out, lse
 
 

@@ -27,16 +27,22 @@ def launch(
     tuning: int = table.DEFAULT,
     prefers_eight_bits: bool = False,
     pinned: bool = False,
+    least_density: float | None = None,
+    tally: int | None = None,
 ) -> tuple[Tensor, Tensor | None, int, int]:
     """The output, the log-sum-exp if asked for, the inputs copied, and the kernel's index.
 
-    A `pinned` call gets the variant that it prefers, even where another would be faster.
+    A `pinned` call gets the variant that it prefers, even where another would be faster. With
+    `least_density` it is a fork all the same, if it is masked and gets 8 bits. A fork gives the
+    index of its 8-bit kernel, and counts which one ran in the tally at the place `tally`.
     """
     try:
         # Each argument costs time.
         if pattern is None and not (tuning or prefers_eight_bits or pinned):
             return _forward(query, key, value, mask, causal, scale, with_lse)
         rest = *(pattern or _NO_PATTERN), tuning, int(prefers_eight_bits), pinned
+        if prefers_eight_bits:
+            rest += least_density, tally
         return _forward(query, key, value, mask, causal, scale, with_lse, *rest)
     except (RuntimeError, ValueError) as error:
         if str(error).startswith(_OUT_OF_MEMORY):

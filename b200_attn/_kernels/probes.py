@@ -45,6 +45,7 @@ class Probe:
     tuning: int = table.DEFAULT
     precision: str = _precision.EXACT
     eight_bit_tolerance: Tolerance = SMOOTH_TOLERANCE
+    least_density: float | None = None  # with it, an 8-bit probe is a fork
 
     def tolerance(self) -> Tolerance:
         if self.precision == _precision.EXACT:
@@ -234,7 +235,7 @@ def _in_eight_bits(draw: Draw, variant: table.Features) -> Iterator[Probe]:
     if variant.masking is table.Masking.NONE:
         yield from _structured(draw)
         return
-    for probe in map(_with_masked_keys, _structured(draw)):
+    for probe in itertools.chain(map(_with_masked_keys, _structured(draw)), _forks(draw)):
         yield _with_staggered_blocks(probe) if variant.masking is table.Masking.SPARSE else probe
     for rows, keys in ((64, 64), (128, 128), (256, 64), (256, 256)):
         chosen = table.choose_eight_bit(draw.gpu.arch, (draw.dtype, draw.head_dim, False, rows))
@@ -275,6 +276,17 @@ def _structured(draw: Draw) -> Iterator[Probe]:
     yield Probe("peaked rows", 3 * query, key, value, eight_bit_tolerance=SHARP_TOLERANCE)
 
 
+def _forks(draw: Draw) -> Iterator[Probe]:
+    """The GPU itself chooses 8 bits for the first, and the exact kernel for the second."""
+    exact = Tolerance(ROW_TOLERANCE[draw.dtype], LSE_TOLERANCE)
+    for name, least_density, tolerance in (
+        ("dense enough for 8 bits", 0.1, SMOOTH_TOLERANCE),
+        ("too sparse for 8 bits", 0.9, exact),
+    ):
+        probe = _with_masked_keys(Probe(name, *draw.inputs(1, 2, 2, 200, 650)))
+        yield replace(probe, least_density=least_density, eight_bit_tolerance=tolerance)
+
+
 def _with_masked_keys(probe: Probe) -> Probe:
     """Each sample loses whole tiles and parts of tiles. What they hold would spoil any scale."""
     batch, _, kv_len, _ = probe.key.shape
@@ -307,7 +319,14 @@ def call(probe: Probe, with_lse: bool = True) -> tuple[Tensor, Tensor | None]:
     tensors = probe.query, probe.key, probe.value, probe.mask
     preferences = probe.tuning, probe.precision == _precision.EIGHT_BIT
     out, lse, _, kernel = launch.launch(
-        *tensors, probe.causal, probe.scale, with_lse, probe.pattern, *preferences, pinned=True
+        *tensors,
+        probe.causal,
+        probe.scale,
+        with_lse,
+        probe.pattern,
+        *preferences,
+        pinned=True,
+        least_density=probe.least_density,
     )
     ran = table.VARIANTS[kernel]
     if (ran.tuning, ran.precision) != (probe.tuning, probe.precision):

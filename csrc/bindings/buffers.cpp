@@ -133,6 +133,7 @@ host::Call checked_call(const Inputs& inputs, const Options& options) {
   call.tuning = static_cast<Tuning>(options.tuning);
   call.precision = static_cast<Precision>(options.precision);
   call.is_pinned = options.is_pinned;
+  call.least_density = options.least_density;
   if (options.is_causal) {
     call.causality =
         options.is_lower_right ? host::Causality::kLowerRight : host::Causality::kUpperLeft;
@@ -153,7 +154,7 @@ host::Call checked_call(const Inputs& inputs, const Options& options) {
 
 Buffers prepare(Inputs& inputs, host::Call call, bool with_lse, const host::Device& device) {
   const host::Extents sizes = call.query.sizes;
-  Buffers buffers{&host::choose_kernel(device, call),
+  Buffers buffers{host::choose_kernel(device, call),
                   allocate("the output", sizes, host::output_strides(call.query),
                            dtype_of(inputs.query), inputs.query)};
   if (with_lse) {
@@ -174,7 +175,7 @@ Buffers prepare(Inputs& inputs, host::Call call, bool with_lse, const host::Devi
   buffers.copies += make_usable(inputs.value, call.value) ? 1 : 0;
   const host::Plan& plan = buffers.plan.emplace(
       host::make_plan(host::make_problem(call, describe(buffers.out), address_of(buffers.lse)),
-                      *buffers.kernel, device.sm_count));
+                      buffers.choice, device.sm_count));
   if (const size_t bytes = plan.workspace.bytes; bytes != 0) {
     // PyTorch aligns CUDA memory to 512 bytes, which is more than the plan asks.
     buffers.workspace = allocate<1>("scratch memory", {static_cast<int64_t>(bytes)}, {1},

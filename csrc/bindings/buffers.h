@@ -29,10 +29,11 @@ struct Options {
   int64_t tuning = 0;     // a Tuning
   int64_t precision = 0;  // a Precision
   bool is_pinned = false;
+  std::optional<double> least_density;
 };
 
 struct Buffers {
-  const host::Kernel* kernel;  // the attention kernel for this call
+  host::Choice choice;
   Tensor out;
   std::optional<Tensor> lse = std::nullopt;
   std::optional<Tensor> workspace = std::nullopt;

@@ -1,5 +1,5 @@
-// The Python module: facts about the build, and the table of kernels. It handles no tensors.
-// Importing it also registers the ops.
+// The Python module: facts about the build, the table of kernels, and the forks' tallies. It
+// handles no tensors. Importing it also registers the ops.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -8,10 +8,13 @@
 #include <string>
 #include <string_view>
 #include <tuple>
+#include <utility>
+#include <vector>
 
 #include "host/call.h"
 #include "host/driver.h"
 #include "host/kernels.h"
+#include "host/launch.h"
 
 namespace b200_attn::bindings {
 namespace {
@@ -73,7 +76,7 @@ host::Kernel choose_kernel(int arch, const std::string& dtype, int head_dim, boo
     demand.workload = {sm_count, heads, kv_len, group};
   }
   demand.precision = static_cast<Precision>(precision);
-  return host::choose_kernel(arch, demand);
+  return *host::choose_kernel(arch, demand).attention;
 }
 
 int precision_for(int wanted, bool mask_is_bool, bool mask_varies_by_row, bool mask_varies_by_head,
@@ -81,6 +84,16 @@ int precision_for(int wanted, bool mask_is_bool, bool mask_varies_by_row, bool m
   const host::MaskKind mask{mask_is_bool, mask_varies_by_row, mask_varies_by_head};
   return static_cast<int>(
       host::precision_for(static_cast<Precision>(wanted), mask, is_grouped, scale));
+}
+
+std::vector<std::pair<uint64_t, uint64_t>> read_tallies(int ordinal) {
+  host::Gpu& gpu = host::Gpu::get(ordinal);
+  gpu.make_current();
+  std::vector<std::pair<uint64_t, uint64_t>> pairs;
+  for (const Tally& tally : gpu.read_tallies()) {
+    pairs.emplace_back(tally.eight_bit, tally.exact);
+  }
+  return pairs;
 }
 
 py::memoryview cubin_of(const host::Kernel& kernel) {
@@ -96,6 +109,7 @@ void define(py::module_& module) {
   module.attr("MAX_QUERY_TILES") = host::kMaxQueryTiles;
   module.attr("MAX_BLOCK_SIZE") = host::kMaxBlockSize;
   module.attr("MAX_SCALE") = host::kMaxScale;
+  module.attr("TALLIES") = kTallies;
 
   py::class_<host::Features>(module, "Features")
       .def_property_readonly("dtype", [](const host::Features& of) { return name_of(of.dtype); })
@@ -123,6 +137,7 @@ void define(py::module_& module) {
              py::arg("head_dim"), py::arg("masked"), py::arg("block_rows") = 0,
              py::arg("tuning") = 0, py::arg("causal_or_packed") = false, py::arg("q_len") = 0,
              py::arg("workload") = py::none(), py::arg("precision") = 0);
+  module.def("read_tallies", &read_tallies);
   module.def("precision_for", &precision_for, py::arg("wanted"), py::arg("mask_is_bool") = true,
              py::arg("mask_varies_by_row") = false, py::arg("mask_varies_by_head") = false,
              py::arg("is_grouped") = false, py::arg("scale") = 1.0);

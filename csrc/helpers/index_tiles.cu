@@ -84,6 +84,9 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads)
       kept += __popc(keeps);
     }
   }
+  if (params.kept_address != 0 && ptx::lane_index() == 0) {
+    ptx::global_pointer<int>(params.kept_address)[flat_row] = kept;
+  }
 }
 
 }  // namespace b200_attn

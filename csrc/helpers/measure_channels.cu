@@ -1,4 +1,5 @@
 // The first pass of an 8-bit call: the ChannelRanges of K and V, with a CTA for each run of tiles.
+#include "helpers/tickets.cuh"
 #include "helpers/used_keys.cuh"
 #include "ptx/math.cuh"
 
@@ -66,6 +67,7 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads, kMeasureCtasPerSm)
   const RowBlocks& tensor = is_key ? params.k : params.v;
 
   ptx::follow_previous_kernel();
+  if (eight_bits_lost(params.fork_tickets_address)) return;
   Ranges ranges;
   int keys = 0;
 #pragma unroll 1

@@ -1,12 +1,13 @@
-// The second pass of an 8-bit call, with a CTA for each block of V, K and Q.
+// The second pass of an 8-bit call, over the blocks of V, K and Q. One wave of CTAs takes them in
+// turn, so that a fork that needs none has only that wave to start.
 #include "helpers/quantise_scores.cuh"
 #include "helpers/quantise_values.cuh"
+#include "helpers/tickets.cuh"
 
 namespace b200_attn {
 namespace {
 
-// Blackwell's code would spill with the registers that three leave it.
-constexpr int kCtasPerSm = __CUDA_ARCH__ >= 1000 ? 2 : 3;
+constexpr int kCtasPerSm = quantise_ctas_per_sm(__CUDA_ARCH__ / 10);
 
 struct Scratch {
   TransposedTile transposed;
@@ -25,9 +26,10 @@ __device__ __forceinline__ void fetch_means(const QuantiseParams& params, int ba
 }
 
 template <DataType kType>
-__device__ __forceinline__ void quantise_block(const QuantiseParams& params, Scratch& scratch) {
+__device__ __forceinline__ void quantise_block(const QuantiseParams& params, int block_index,
+                                               Scratch& scratch) {
   // The first pass has just read V, so its last tiles may still be in L2.
-  int index = params.v.count - 1 - static_cast<int>(blockIdx.x);
+  int index = params.v.count - 1 - block_index;
   if (index >= 0) {
     const RowBlock tile = RowBlock::at(params.v, index);
     const UsedKeys used(params.use, tile, scratch.flags);
@@ -50,10 +52,16 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads, kCtasPerSm)
     quantise(const __grid_constant__ QuantiseParams params) {
   __shared__ Scratch scratch;
   ptx::follow_previous_kernel();
-  if (params.dtype == DataType::kBf16) {
-    quantise_block<DataType::kBf16>(params, scratch);
-  } else {
-    quantise_block<DataType::kFp16>(params, scratch);
+  if (eight_bits_lost(params.fork_tickets_address)) return;
+  const int blocks = params.v.count + params.k.count + params.q.count;
+#pragma unroll 1
+  for (int i = static_cast<int>(blockIdx.x); i < blocks; i += static_cast<int>(gridDim.x)) {
+    if (params.dtype == DataType::kBf16) {
+      quantise_block<DataType::kBf16>(params, i, scratch);
+    } else {
+      quantise_block<DataType::kFp16>(params, i, scratch);
+    }
+    __syncthreads();  // the next block overwrites the scratch
   }
 }
 

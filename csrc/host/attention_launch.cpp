@@ -104,13 +104,13 @@ LseView LaunchBuilder::lse() const {
   return {p.lse_address, 0, p.q_heads * p.q_len, p.q_len};
 }
 
-Launch LaunchBuilder::attention() const {
+Launch LaunchBuilder::attention(const Kernel& kernel, const Workspace::Part& tickets) const {
   const Problem& p = problem_;
-  const Geometry& geometry = plan_.attention->geometry;
+  const Geometry& geometry = kernel.geometry;
   const Workspace& workspace = plan_.workspace;
   AttentionParams params{};
   params.schedule = plan_.schedule;
-  params.dealing = {address_of(workspace.tickets), address_of(workspace.order),
+  params.dealing = {address_of(tickets), address_of(workspace.order),
                     address_of(workspace.sequences), static_cast<int32_t>(listed_sequences(p))};
   params.k_group = Divisor(static_cast<int32_t>(p.q_heads / p.k_heads));
   params.v_group = Divisor(static_cast<int32_t>(p.q_heads / p.v_heads));
@@ -134,7 +134,7 @@ Launch LaunchBuilder::attention() const {
   Mapped q{p.q, p.q_heads, p.q_len};
   Mapped k{p.k, p.k_heads, p.kv_len};
   Mapped v{p.v, p.v_heads, p.kv_len};
-  if (workspace.channels) {
+  if (kernel.is_eight_bit()) {
     params.scales = scales();
     q = quantised(address_of(workspace.quantised_q), p.q_heads, p.q_len);
     k = quantised(address_of(workspace.quantised_k), p.k_heads, p.kv_len);
@@ -145,7 +145,7 @@ Launch LaunchBuilder::attention() const {
   }
 
   const int ctas = plan_.schedule.workers * plan_.cluster_size;
-  Launch launch = make_launch(*plan_.attention, ctas, geometry.threads, params);
+  Launch launch = make_launch(kernel, ctas, geometry.threads, params);
   launch.cluster = plan_.cluster_size;
   // The CTAs of a pair each fetch half of the keys, but a paired MMA halves V by its features.
   const int key_rows = kKeyTile / plan_.cluster_size;

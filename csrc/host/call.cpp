@@ -211,6 +211,9 @@ void check_call(const Call& call) {
   if (call.scale && !(std::abs(*call.scale) <= kMaxScale)) {
     throw std::invalid_argument("scale must be finite and at most 1e30 in size");
   }
+  if (call.least_density && !(*call.least_density >= 0 && *call.least_density <= 1)) {
+    throw std::invalid_argument("least_density must be from 0 to 1");
+  }
   if (sizes[kRow] > kMaxLength || call.key.sizes[kRow] > kMaxLength) {
     throw std::invalid_argument("query and key may have a length of at most " +
                                 std::to_string(kMaxLength));
@@ -222,7 +225,7 @@ void check_call(const Call& call) {
   }
 }
 
-const Kernel& choose_kernel(const Device& device, const Call& call) {
+Choice choose_kernel(const Device& device, const Call& call) {
   const Extents& sizes = call.query.sizes;
   Demand demand;
   demand.dtype = data_type(call.query.dtype);
@@ -232,6 +235,7 @@ const Kernel& choose_kernel(const Device& device, const Call& call) {
   demand.tuning = call.tuning;
   demand.is_causal_or_packed = call.causality != Causality::kNone || call.packed.has_value();
   demand.q_len = sizes[kRow];
+  demand.least_density = call.least_density;
   const int64_t k_heads = call.key.sizes[kHead];
   const int64_t v_heads = call.value.sizes[kHead];
   if (!call.is_pinned && !call.packed) {

@@ -48,6 +48,7 @@ struct Call {
   Tuning tuning = Tuning::kDefault;         // a preference, which the call may not suit
   Precision precision = Precision::kExact;  // another
   bool is_pinned = false;  // to its preferences: no rule about speed picks another kernel
+  std::optional<double> least_density = std::nullopt;  // see Demand
 };
 
 // Keeps the scale finite as a float in units of log2.
@@ -59,7 +60,7 @@ inline constexpr int64_t kMaxBlockSize = int64_t{1} << 30;
 void check_call(const Call& call);
 
 // Of a checked call.
-const Kernel& choose_kernel(const Device& device, const Call& call);
+Choice choose_kernel(const Device& device, const Call& call);
 
 // Whether there is no score to compute. Such a call needs no launch and has no Problem.
 bool is_empty(const Call& call);

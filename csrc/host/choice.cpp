@@ -1,6 +1,7 @@
 #include "host/choice.h"
 
 #include <algorithm>
+#include <limits>
 #include <stdexcept>
 #include <string>
 
@@ -28,29 +29,54 @@ const Kernel* default_kernel(int arch, const Demand& demand, Precision precision
   return kernel == nullptr && masking == Masking::kSparse ? find(Masking::kMasked) : kernel;
 }
 
-// What quantising and its launches cost, as the number of scores that save as much. They are set
-// from `python -m benchmarks.eight_bit_speed` on an H200, with a margin.
-bool eight_bits_pay(const Demand& demand, const Workload& workload) {
+// The share of a call's scores that must be computed for 8 bits to pay. It is infinite, or above 1,
+// where they never do.
+double least_paying_density(const Demand& demand, const Workload& workload) {
+  // What quantising and its launches cost, as the number of scores that save as much. They are set
+  // from `python -m benchmarks.eight_bit_speed` on an H200, with a margin.
   constexpr double kForEachQuery = 2200;
   constexpr double kForEachKey = 4800;
   constexpr double kForTheCall = 1.5e8;
-  // The host cannot see how much a mask keeps, so it has to assume.
-  const double density = demand.block_rows != 0 ? 0.25 : (demand.has_attn_mask ? 0.5 : 1.0);
   const auto queries = static_cast<double>(workload.heads) * static_cast<double>(demand.q_len);
   const auto kv_len = static_cast<double>(workload.kv_len);
   const double keys =
       static_cast<double>(workload.heads) / static_cast<double>(workload.group) * kv_len;
   // The helpers count the blocks of Q, K and V in 32 bits.
-  const bool fits = queries + 2 * keys < double{kMaxQueryTiles} * kQueryTile / 2;
-  return fits &&
-         density * queries * kv_len > kForEachQuery * queries + kForEachKey * keys + kForTheCall;
+  if (queries + 2 * keys >= double{kMaxQueryTiles} * kQueryTile / 2) {
+    return std::numeric_limits<double>::infinity();
+  }
+  return (kForEachQuery * queries + kForEachKey * keys + kForTheCall) / (queries * kv_len);
 }
 
-const Kernel* eight_bit_kernel(int arch, const Demand& demand) {
+// A fork that comes out exact has made its other launches for nothing. So a masked call gets one
+// only if 8 bits would pay at a density that is usual for its kind of mask.
+double usual_density(const Demand& demand) {
+  if (demand.block_rows != 0) {
+    return 0.25;
+  }
+  return demand.has_attn_mask ? 0.5 : 1.0;
+}
+
+std::optional<Choice> choose_eight_bits(int arch, const Demand& demand) {
   // The first rows under a diagonal have too few keys for the errors to average out.
-  const bool is_wanted = demand.precision == Precision::kEightBit && !demand.is_causal_or_packed &&
-                         (!demand.workload || eight_bits_pay(demand, *demand.workload));
-  return is_wanted ? default_kernel(arch, demand, Precision::kEightBit) : nullptr;
+  if (demand.precision != Precision::kEightBit || demand.is_causal_or_packed) {
+    return std::nullopt;
+  }
+  std::optional<double> least_density = demand.least_density;
+  if (demand.workload) {
+    least_density = least_paying_density(demand, *demand.workload);
+    if (*least_density >= usual_density(demand)) {
+      return std::nullopt;
+    }
+  }
+  const Kernel* eight_bit = default_kernel(arch, demand, Precision::kEightBit);
+  if (eight_bit == nullptr) {
+    return std::nullopt;
+  }
+  if (!least_density || masking_for(demand) == Masking::kNone) {
+    return Choice{eight_bit};
+  }
+  return Choice{eight_bit, Fork{default_kernel(arch, demand, Precision::kExact), *least_density}};
 }
 
 // How many key tiles the busiest SM takes in turn, with one more for each item's start and end.
@@ -94,20 +120,7 @@ bool suits(const Kernel& alternative, const Demand& demand) {
           fills_pairs(ceil_div(demand.q_len, alternative.geometry.cta_rows)));
 }
 
-}  // namespace
-
-// A key that is masked is left out of the quantised K and V, which the heads of a group share.
-Precision precision_for(Precision wanted, MaskKind mask, bool is_grouped, double scale) {
-  const bool takes_mask =
-      mask.is_bool && !mask.varies_by_row && !(mask.varies_by_head && is_grouped);
-  return takes_mask && static_cast<float>(scale) > kSmallestDeferredScale ? wanted
-                                                                          : Precision::kExact;
-}
-
-const Kernel& choose_kernel(int arch, const Demand& demand) {
-  if (const Kernel* eight_bit = eight_bit_kernel(arch, demand)) {
-    return *eight_bit;
-  }
+const Kernel& choose_exact(int arch, const Demand& demand) {
   const Kernel* usual = default_kernel(arch, demand, Precision::kExact);
   if (usual == nullptr) {
     throw std::invalid_argument("query has a dtype or head size for which this build has no sm_" +
@@ -124,6 +137,23 @@ const Kernel& choose_kernel(int arch, const Demand& demand) {
   }
   const Kernel* narrow = with_tuning(Tuning::kNarrow);
   return narrow != nullptr && narrow_is_faster(demand, *narrow, *usual) ? *narrow : *usual;
+}
+
+}  // namespace
+
+// A key that is masked is left out of the quantised K and V, which the heads of a group share.
+Precision precision_for(Precision wanted, MaskKind mask, bool is_grouped, double scale) {
+  const bool takes_mask =
+      mask.is_bool && !mask.varies_by_row && !(mask.varies_by_head && is_grouped);
+  return takes_mask && static_cast<float>(scale) > kSmallestDeferredScale ? wanted
+                                                                          : Precision::kExact;
+}
+
+Choice choose_kernel(int arch, const Demand& demand) {
+  if (const std::optional<Choice> eight_bits = choose_eight_bits(arch, demand)) {
+    return *eight_bits;
+  }
+  return {&choose_exact(arch, demand)};
 }
 
 }  // namespace b200_attn::host

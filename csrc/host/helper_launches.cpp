@@ -87,6 +87,7 @@ Launch LaunchBuilder::index_tiles() const {
   params.block_mask = problem_.block_mask;
   params.index = tile_index();
   params.tickets_address = address_of(plan_.workspace.tickets);
+  params.kept_address = address_of(plan_.workspace.kept_tiles);
   params.rows = narrow(tiles.all_rows());
   params.key_tiles = narrow(tiles.keys);
   params.query_tiles = Divisor(narrow(tiles.rows));

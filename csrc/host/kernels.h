@@ -39,6 +39,10 @@ struct Kernel {
   std::string_view cubin;
   std::optional<Features> features;  // absent for a helper
   Geometry geometry;                 // zeros for a helper
+
+  [[nodiscard]] bool is_eight_bit() const {
+    return features && features->precision == Precision::kEightBit;
+  }
 };
 
 const std::vector<Kernel>& kernels();

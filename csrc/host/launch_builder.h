@@ -14,7 +14,7 @@ class LaunchBuilder {
       : plan_(plan), problem_(plan.problem), workspace_address_(workspace_address) {}
 
   // In attention_launch.cpp.
-  [[nodiscard]] Launch attention() const;
+  [[nodiscard]] Launch attention(const Kernel& kernel, const Workspace::Part& tickets) const;
 
   // In helper_launches.cpp.
   [[nodiscard]] Launch reset_tickets() const;
@@ -26,6 +26,7 @@ class LaunchBuilder {
   [[nodiscard]] Launch merge_splits() const;
 
   // In quantise_launches.cpp.
+  [[nodiscard]] Launch choose_precision(const Fork& fork, uint64_t tally_address) const;
   [[nodiscard]] Launch measure_channels() const;
   [[nodiscard]] Launch finish_channels() const;
   [[nodiscard]] Launch quantise() const;
@@ -42,6 +43,10 @@ class LaunchBuilder {
 
   [[nodiscard]] Partials partials() const {
     return {address_of(plan_.workspace.partial_out), address_of(plan_.workspace.partial_stats)};
+  }
+
+  [[nodiscard]] uint64_t fork_tickets_address() const {
+    return plan_.fork ? address_of(plan_.workspace.tickets) : 0;
   }
 
   [[nodiscard]] TileIndex tile_index() const;

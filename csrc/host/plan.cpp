@@ -9,7 +9,7 @@ namespace b200_attn::host {
 namespace {
 
 Workspace lay_out_workspace(const Problem& problem, const Schedule& schedule, int sm_count,
-                            Precision precision) {
+                            const Choice& choice) {
   constexpr int64_t kAlignment = 256;
   Workspace workspace;
   const auto add = [&](int64_t count, size_t bytes_each) {
@@ -18,8 +18,12 @@ Workspace lay_out_workspace(const Problem& problem, const Schedule& schedule, in
     return offset;
   };
 
-  if (schedule.entries > schedule.workers) {
+  if (schedule.entries > schedule.workers || choice.fork) {
     workspace.tickets = add(1, sizeof(int32_t));
+  }
+  if (choice.fork) {
+    workspace.exact_tickets = add(1, sizeof(int32_t));
+    workspace.kept_tiles = add(indexed_tiles(problem).all_rows(), sizeof(int32_t));
   }
   if (schedule.split_items > 0) {
     const int64_t shares = schedule.entries - schedule.whole_entries;
@@ -43,7 +47,7 @@ Workspace lay_out_workspace(const Problem& problem, const Schedule& schedule, in
   if (problem.packing) {
     workspace.sequences = add(listed_sequences(problem), sizeof(Sequence));
   }
-  if (precision == Precision::kEightBit) {
+  if (choice.attention->is_eight_bit()) {
     const int64_t key_tiles = schedule.key_tiles.value;
     const int64_t queries = problem.batch * problem.q_heads * problem.q_len;
     const int64_t k_heads = problem.batch * problem.k_heads;
@@ -63,29 +67,26 @@ Workspace lay_out_workspace(const Problem& problem, const Schedule& schedule, in
 
 }  // namespace
 
-Plan make_plan(const Problem& problem, const Kernel& attention, int sm_count) {
+Plan make_plan(const Problem& problem, const Choice& choice, int sm_count) {
+  const Kernel& attention = *choice.attention;
   const int cluster_size = choose_cluster_size(problem, attention.geometry, sm_count);
   const int workers = std::max(sm_count / cluster_size, 1);
   const Schedule schedule =
       make_schedule(problem, workers, cluster_size * attention.geometry.cta_rows);
   return {problem,
           &attention,
+          choice.fork,
           sm_count,
           cluster_size,
           schedule,
-          lay_out_workspace(problem, schedule, sm_count,
-                            attention.features.value_or(Features{}).precision)};
+          lay_out_workspace(problem, schedule, sm_count, choice)};
 }
 
-std::vector<Launch> launches_of(const Plan& plan, uint64_t workspace_address) {
+std::vector<Launch> launches_of(const Plan& plan, uint64_t workspace_address,
+                                uint64_t tally_address) {
   const LaunchBuilder build(plan, workspace_address);
   const Workspace& needs = plan.workspace;
   std::vector<Launch> launches;
-  if (needs.channels) {
-    launches.push_back(build.measure_channels());
-    launches.push_back(build.finish_channels());
-    launches.push_back(build.quantise());
-  }
   if (needs.tile_states) {
     launches.push_back(build.classify_mask_tiles());
   }
@@ -100,10 +101,21 @@ std::vector<Launch> launches_of(const Plan& plan, uint64_t workspace_address) {
   } else if (needs.tickets) {
     launches.push_back(build.reset_tickets());
   }
+  if (plan.fork) {
+    launches.push_back(build.choose_precision(*plan.fork, tally_address));
+  }
   if (needs.order) {
     launches.push_back(build.order_entries());
   }
-  launches.push_back(build.attention());
+  if (needs.channels) {
+    launches.push_back(build.measure_channels());
+    launches.push_back(build.finish_channels());
+    launches.push_back(build.quantise());
+  }
+  launches.push_back(build.attention(*plan.attention, needs.tickets));
+  if (plan.fork) {
+    launches.push_back(build.attention(*plan.fork->exact, needs.exact_tickets));
+  }
   if (needs.partial_out) {
     launches.push_back(build.merge_splits());
   }

@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "host/choice.h"
 #include "host/kernels.h"
 #include "host/launch_args.h"
 #include "host/problem.h"
@@ -19,8 +20,9 @@ struct Workspace {
   using Part = std::optional<size_t>;
 
   Part tickets;
+  Part exact_tickets;  // of a fork, whose other tickets are the 8-bit kernel's
   Part partial_out, partial_stats;
-  Part tile_states, norms, tile_index;
+  Part tile_states, norms, tile_index, kept_tiles;
   Part order;
   Part sequences;
   Part channel_ranges, channels, q_scales, k_scales, quantised_q, quantised_k, quantised_v;
@@ -31,16 +33,19 @@ struct Workspace {
 struct Plan {
   Problem problem;
   const Kernel* attention = nullptr;
+  std::optional<Fork> fork;
   int sm_count = 0;
   int cluster_size = 1;
   Schedule schedule;
   Workspace workspace;
 };
 
-// `attention` is the kernel that choose_kernel() gave for the problem's call.
-Plan make_plan(const Problem& problem, const Kernel& attention, int sm_count);
+// `choice` is what choose_kernel() gave for the problem's call.
+Plan make_plan(const Problem& problem, const Choice& choice, int sm_count);
 
-// In stream order. `workspace_address` is aligned to 256 bytes.
-std::vector<Launch> launches_of(const Plan& plan, uint64_t workspace_address);
+// In stream order. `workspace_address` is aligned to 256 bytes. A fork counts its outcome in the
+// Tally at `tally_address`, unless that is 0.
+std::vector<Launch> launches_of(const Plan& plan, uint64_t workspace_address,
+                                uint64_t tally_address);
 
 }  // namespace b200_attn::host

@@ -1,4 +1,7 @@
-// The launches that prepare the operands of an 8-bit kernel.
+// The launches that come before an 8-bit kernel alone: a fork's choice, and the operands' passes.
+#include <algorithm>
+#include <cmath>
+
 #include "host/launch_builder.h"
 
 namespace b200_attn::host {
@@ -29,6 +32,7 @@ ChannelParams LaunchBuilder::channel_params() const {
   params.runs = Divisor(narrow(ceil_div(params.k.blocks.value, params.run_tiles)));
   params.ranges_address = address_of(plan_.workspace.channel_ranges);
   params.channels_address = address_of(plan_.workspace.channels);
+  params.fork_tickets_address = fork_tickets_address();
   return params;
 }
 
@@ -38,6 +42,20 @@ Scales LaunchBuilder::scales() const {
   return {address_of(workspace.q_scales), address_of(workspace.k_scales),
           address_of(workspace.channels) + k_channels * sizeof(Channel), narrow(problem_.k_heads),
           narrow(problem_.v_heads)};
+}
+
+Launch LaunchBuilder::choose_precision(const Fork& fork, uint64_t tally_address) const {
+  const MaskTiles tiles = indexed_tiles(problem_);
+  ForkParams params;
+  params.kept_address = address_of(plan_.workspace.kept_tiles);
+  params.rows = narrow(tiles.all_rows());
+  params.least_tiles =
+      narrow(std::llround(fork.least_density * static_cast<double>(tiles.count())));
+  params.entries = plan_.schedule.entries;
+  params.eight_bit_tickets_address = address_of(plan_.workspace.tickets);
+  params.exact_tickets_address = address_of(plan_.workspace.exact_tickets);
+  params.tally_address = tally_address;
+  return make_launch(helper("choose_precision"), 1, kRankingThreads, params);
 }
 
 Launch LaunchBuilder::measure_channels() const {
@@ -68,8 +86,10 @@ Launch LaunchBuilder::quantise() const {
   params.q_address = address_of(workspace.quantised_q);
   params.k_address = address_of(workspace.quantised_k);
   params.v_address = address_of(workspace.quantised_v);
-  const int64_t ctas = int64_t{params.q.count} + params.k.count + params.v.count;
-  return make_launch(helper("quantise"), ctas, kHelperThreads, params);
+  params.fork_tickets_address = fork_tickets_address();
+  const int64_t blocks = int64_t{params.q.count} + params.k.count + params.v.count;
+  const int64_t wave = int64_t{quantise_ctas_per_sm(plan_.attention->arch)} * plan_.sm_count;
+  return make_launch(helper("quantise"), std::min(blocks, wave), kHelperThreads, params);
 }
 
 }  // namespace b200_attn::host

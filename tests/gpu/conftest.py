@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import b200_attn
-from b200_attn._kernels import choice
+from b200_attn._kernels import choice, table
+from tests.support.gpu import architecture
 from tests.support.imitations import install  # noqa: F401
 
 _CACHE_LIMIT_BYTES = 2**30
@@ -27,6 +28,12 @@ def untuned(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(choice, "_folder", lambda: folder)
         yield
+
+
+@pytest.fixture
+def has_eight_bits():
+    if all(each.precision == "exact" for each in table.variants_of(architecture()).values()):
+        pytest.skip("this GPU has no 8-bit kernels")
 
 
 @pytest.fixture

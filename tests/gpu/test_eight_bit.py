@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from b200_attn._kernels import table
 from tests.gpu.test_interpreter import record_distances
 from tests.support import eight_bit_checks as checks
 from tests.support import eight_bit_inputs
@@ -20,32 +19,25 @@ from tests.support.eight_bit_cases import (
     WITH_UNUSED_KEYS,
     WITH_WHOLE_BLOCKS,
 )
-from tests.support.gpu import assert_same_bits, in_several_waves, normal, peak_beyond_results
+from tests.support.gpu import (
+    architecture,
+    assert_same_bits,
+    in_several_waves,
+    normal,
+    peak_beyond_results,
+    run_pinned,
+)
 from tests.support.interpreter import run_inputs
 from tests.support.oracle import oracle
-from tests.support.plan import PRECISIONS, TUNINGS
 
-pytestmark = pytest.mark.gpu
-
-
-def architecture():
-    major, minor = torch.cuda.get_device_capability()
-    return 10 * major + minor
-
-
-@pytest.fixture(autouse=True)
-def _has_eight_bits():
-    if all(each.precision == "exact" for each in table.variants_of(architecture()).values()):
-        pytest.skip("this GPU has no 8-bit kernels")
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("has_eight_bits")]
 
 
 def run(inputs, with_lse=True):
     """Pinned, since 8 bits would not pay for most of these calls."""
-    out, lse, _, kernel = torch.ops.b200_attn._forward(
-        *inputs.op_arguments(with_lse), TUNINGS["default"], PRECISIONS["8bit"], True
-    )
-    assert table.VARIANTS[kernel].precision == "8bit"
-    return out, lse
+    results, kernel = run_pinned(inputs, precision="8bit", with_lse=with_lse)
+    assert "8bit" in kernel
+    return results
 
 
 @pytest.mark.memcheck

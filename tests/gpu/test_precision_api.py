@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 
 import b200_attn
-from b200_attn._kernels import self_check, table
+from b200_attn._kernels import self_check
 from b200_attn.integrations.flash_attn import flash_attn_func
 from b200_attn.integrations.sageattention import sageattn
 from tests.support.gpu import assert_same_bits, normal, run_module
 from tests.support.oracle import relative_l2
 from tests.support.simulated_gpu import as_in_a_new_process
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("has_eight_bits")]
 
 HEADS, LENGTH = 4, 66_000  # enough for 8 bits to pay, also with a block mask
 BLOCKS = math.ceil(LENGTH / 128)
@@ -25,10 +25,7 @@ LEAST_DISTANCE, MOST_DISTANCE = 0.01, 0.06
 
 
 @pytest.fixture(autouse=True)
-def _has_eight_bits():
-    major, minor = torch.cuda.get_device_capability()
-    if all(each.precision == "exact" for each in table.variants_of(10 * major + minor).values()):
-        pytest.skip("this GPU has no 8-bit kernels")
+def _compiled_anew_and_unpatched():
     torch.compiler.reset()
     yield
     b200_attn.unpatch()

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from b200_attn import _C
 from tests.support import _planner
-from tests.support.plan import PRECISIONS, TUNINGS
+from tests.support.plan import FOR_EIGHT_BITS, PRECISIONS, TUNINGS
 
 WORKSPACE = 2**47
 MAX_WORKSPACE_BYTES = 64 * 2**20
@@ -88,9 +88,9 @@ class Problem:
         offsets = None if self.sequences is None else self.offsets()
         preferences = _planner.Tuning(self.tuning), _planner.Precision(self.precision)
         call = _planner.Call(
-            query, key, key, mask, self.causal, None, blocks, offsets, *preferences, False
+            query, key, key, mask, self.causal, None, blocks, offsets, *preferences, False, None
         )
-        return _planner.plan(call, query, 0, WORKSPACE, *self.gpu)
+        return _planner.plan(call, query, 0, WORKSPACE, *self.gpu, 0)
 
     def keys_seen_by(self, row):
         if self.causal == NONE:
@@ -275,9 +275,9 @@ def test_a_packed_map_begins_with_its_tensor_and_each_window_ends_at_its_row(tot
     offsets = Problem(GPUS[0], 1, 1, total, total, sequences=2).offsets()
     preferences = _planner.Tuning(0), _planner.Precision(0)
     call = _planner.Call(
-        tensor, tensor, tensor, None, NONE, None, None, offsets, *preferences, False
+        tensor, tensor, tensor, None, NONE, None, None, offsets, *preferences, False, None
     )
-    launches, _ = _planner.plan(call, tensor, 0, WORKSPACE, *GPUS[0])
+    launches, _ = _planner.plan(call, tensor, 0, WORKSPACE, *GPUS[0], 0)
     for tensor_map in attention_launch(launches)["tensor_maps"]:
         assert tensor_map["address"] == start
         assert tensor_map["sizes"] == [128, WINDOW_ROWS, 1, total + 1, WINDOW_ROWS + 1]
@@ -378,7 +378,7 @@ def test_the_plan_can_reach_each_kernel_in_the_table(gpu):
         for launch in Problem(gpu, 1, 12, *options, **kind).plan()[0]
     }
     # The helpers are built for every architecture, also for one that has no 8-bit kernels.
-    unused = {"measure_channels", "finish_channels", "quantise"} if gpu[0] == 103 else set()
+    unused = FOR_EIGHT_BITS if gpu[0] == 103 else set()
     assert planned == {name for name in built if "fp16" not in name} - unused
 
 

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 import b200_attn
 from b200_attn._kernels import devices, errors, load, probes, self_check, table
 from tests.support.oracle import Inputs, check
-from tests.support.plan import PRECISIONS, plan
+from tests.support.plan import FOR_EIGHT_BITS, PRECISIONS, plan
 from tests.support.simulated_gpu import as_in_a_new_process
 from tests.support.tensors import as_transposed, normal, qkv
 
@@ -172,7 +172,9 @@ def plan_of(probe, **gpu):
     tensors = probe.query, probe.key, probe.value, probe.mask
     options = probe.causal, probe.scale, True, *(probe.pattern or ())
     preferences = {"tuning": probe.tuning, "precision": PRECISIONS[probe.precision]}
-    return plan(*tensors, *options, **preferences, pinned=True, **gpu)
+    return plan(
+        *tensors, *options, **preferences, pinned=True, least_density=probe.least_density, **gpu
+    )
 
 
 @pytest.mark.parametrize(("arch", "sm_count"), [(90, 132), (100, 148), (103, 160)])
@@ -187,16 +189,19 @@ def test_on_a_whole_gpu_the_probes_choose_their_variant_and_every_helper(b200, a
             assert planned.kernel == variant.index, probe.name
             launched.update(each.kernel for each in planned.launches)
         for_masks = {"classify_mask_tiles", "bound_scores", "index_tiles", "order_entries"}
+        for_masks.add("choose_precision")
         unused = {"list_sequences", "reset_tickets"} if variant.features.masked else for_masks
         if variant.features.tuning_name == "pairs":
             unused = unused | {"list_sequences"}
         if variant.features.sparse:  # beside a block mask, no padding is left out
             unused = unused | {"bound_scores"}
         if table.VARIANTS[variant.index].precision == "exact":
-            unused = unused | {"measure_channels", "finish_channels", "quantise"}
+            unused = unused | FOR_EIGHT_BITS
         else:  # it takes no packed sequences, and no mask that could hold finite padding
             unused = unused | {"list_sequences", "bound_scores"}
-        assert launched == {variant.name} | helpers - unused
+        # A fork launches the exact kernel too.
+        attention = {variant.name, variant.name.replace("_8bit_", "_")}
+        assert launched == attention | helpers - unused
 
 
 def test_a_fault_of_the_sparse_variant_is_found(b200):

@@ -38,9 +38,20 @@ def test_the_self_check_passes_and_reaches_the_rare_paths(monkeypatch, kernel):
     calls, kernels = [], set()
 
     def interpret(
-        query, key, value, mask, causal, scale, with_lse, pattern, tuning, eight_bits, pinned
+        query,
+        key,
+        value,
+        mask,
+        causal,
+        scale,
+        with_lse,
+        pattern,
+        tuning,
+        eight_bits,
+        pinned,
+        least_density,
     ):
-        assert pinned and not eight_bits
+        assert pinned and not eight_bits and least_density is None
         calls.append(launched_inputs(query, key, value, mask, causal, scale, pattern))
         call = plan_inputs(calls[-1], **gpu, tuning=table.TUNING_NAMES[tuning])
         assert table.VARIANTS[call.kernel] == features

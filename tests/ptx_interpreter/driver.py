@@ -71,21 +71,22 @@ class Memory:
     """The CPU tensors that a series of launches may touch, each from its first element to its last.
 
     Inputs are read-only. Outputs are filled with NaN, and count as unwritten until a kernel writes.
+    Those that are updated keep their values, and may be both read and written.
     """
 
-    def __init__(self, inputs=(), outputs=()):
+    def __init__(self, inputs=(), outputs=(), updated=()):
         self._handle = library.load().ptx_new_memory()
         weakref.finalize(self, library.load().ptx_delete_memory, self._handle)
-        self._tensors = (*outputs, *inputs)
-        for position, tensor in enumerate(self._tensors):
-            if tensor.device.type != "cpu":
-                raise ValueError(f"the interpreter needs CPU tensors, not {tensor.device}")
-            is_output = position < len(outputs)
-            if is_output:
-                tensor.fill_(_poison(tensor.dtype))
-            library.load().ptx_add_buffer(
-                self._handle, tensor.data_ptr(), _span_bytes(tensor), is_output
-            )
+        as_input, as_output, as_updated = range(3)  # `Use` of src/memory.h
+        self._tensors = {as_output: [*outputs], as_updated: [*updated], as_input: [*inputs]}
+        for use, tensors in self._tensors.items():
+            for tensor in tensors:
+                if tensor.device.type != "cpu":
+                    raise ValueError(f"the interpreter needs CPU tensors, not {tensor.device}")
+                if use == as_output:
+                    tensor.fill_(_poison(tensor.dtype))
+                span = tensor.data_ptr(), _span_bytes(tensor)
+                library.load().ptx_add_buffer(self._handle, *span, use)
 
 
 def encode_tensor_map(address, *, element_bytes, sizes, stride_bytes, box, swizzle_bytes):

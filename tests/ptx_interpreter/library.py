@@ -37,7 +37,7 @@ _SIGNATURES = {
     "ptx_delete_kernel": (None, [c_void_p]),
     "ptx_list_statements": (c_char_p, [c_void_p]),
     "ptx_new_memory": (c_void_p, []),
-    "ptx_add_buffer": (None, [c_void_p, c_uint64, c_uint64, c_bool]),
+    "ptx_add_buffer": (None, [c_void_p, c_uint64, c_uint64, c_int]),
     "ptx_delete_memory": (None, [c_void_p]),
     "ptx_encode_tensor_map": (
         c_char_p,

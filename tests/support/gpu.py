@@ -12,11 +12,16 @@ import b200_attn
 from b200_attn._kernels import table
 from tests.support.cases import CASES_BY_NAME
 from tests.support.oracle import Inputs, check
-from tests.support.plan import TUNINGS
+from tests.support.plan import PRECISIONS, TUNINGS
 
 ROOT = Path(__file__).parents[2]
 
 _MAX_ITEM_ROWS = 384
+
+
+def architecture():
+    major, minor = torch.cuda.get_device_capability()
+    return 10 * major + minor
 
 
 def build(name):
@@ -32,10 +37,10 @@ def normal(batch, heads, q_len, kv_len, head_dim=128, dtype=torch.bfloat16, **op
     return Inputs(*tensors, **options)
 
 
-def run_pinned(inputs, tuning="default"):
+def run_pinned(inputs, tuning="default", precision="exact", least_density=None, with_lse=True):
     """Returns (out, lse) and the kernel's name. No rule about speed picks another variant."""
     out, lse, _, kernel = torch.ops.b200_attn._forward(
-        *inputs.op_arguments(), TUNINGS[tuning], 0, True
+        *inputs.op_arguments(with_lse), TUNINGS[tuning], PRECISIONS[precision], True, least_density
     )
     return (out, lse), table.KERNELS[kernel].name
 

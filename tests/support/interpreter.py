@@ -68,6 +68,7 @@ def run_plan(
     memory = Memory(
         inputs=[call.query, call.key, call.value, *call.other_inputs],
         outputs=[x for x in (call.out, call.lse, call.workspace) if x is not None],
+        updated=[call.tally],
     )
     if executed is not None and counts is None:
         counts = []
@@ -94,10 +95,12 @@ def run_plan(
     return used_waivers
 
 
-def plan_inputs(inputs, *, arch, sm_count=2, tuning="default", precision="exact"):
+def plan_inputs(
+    inputs, *, arch, sm_count=2, tuning="default", precision="exact", least_density=None
+):
     """The launches for `oracle.Inputs` of 4-D CPU tensors, pinned to its preferences."""
-    preferences = TUNINGS[tuning], PRECISIONS[precision]
-    return plan(*inputs.op_arguments(), *preferences, pinned=True, arch=arch, sm_count=sm_count)
+    preferences = TUNINGS[tuning], PRECISIONS[precision], True, least_density
+    return plan(*inputs.op_arguments(), *preferences, arch=arch, sm_count=sm_count)
 
 
 def run_inputs(inputs, *, arch, sm_count=2, tuning="default", precision="exact", **options):

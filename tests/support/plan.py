@@ -12,6 +12,8 @@ TUNINGS = {
     each.features.tuning_name: each.features.tuning for each in _C.kernels() if each.features
 }
 PRECISIONS = {"exact": 0, "8bit": 1}
+# The helpers that no exact call has.
+FOR_EIGHT_BITS = {"choose_precision", "measure_channels", "finish_channels", "quantise"}
 
 _WORKSPACE_ALIGNMENT = 256
 _SCALAR_TYPES = {
@@ -61,6 +63,7 @@ class Plan:
     out: torch.Tensor  # this and the next two are uninitialised, unless there are no launches
     lse: torch.Tensor | None
     workspace: torch.Tensor | None
+    tally: torch.Tensor  # in which a fork counts its runs: in 8 bits, and exact
     copies: int
     kernel: int  # the attention kernel's index in the table
 
@@ -82,17 +85,19 @@ def plan(
     tuning: int = 0,
     precision: int = 0,
     pinned: bool = False,
+    least_density: float | None = None,
     *,
     arch: int,
     sm_count: int,
 ) -> Plan:
     """Runs the op's own checks, copies and allocations on CPU tensors, and plans the launches.
 
-    The positional arguments are those of `b200_attn::_forward`.
+    The positional arguments are those of `b200_attn::_forward`, but for its last.
     """
     options = mask, causal, scale, with_lse, lower_right, block_mask, block_rows, block_keys
+    preferences = tuning, precision, pinned, least_density
     query, key, value, out, lse, workspace, copies, kernel = torch.ops.b200_attn_planner.dry_run(
-        arch, sm_count, query, key, value, *options, cu_seq_q, cu_seq_k, tuning, precision, pinned
+        arch, sm_count, query, key, value, *options, cu_seq_q, cu_seq_k, *preferences
     )
     if workspace is not None:
         workspace = _aligned_like(workspace)
@@ -112,16 +117,18 @@ def plan(
         _planner.Tuning(tuning),
         _planner.Precision(precision),
         pinned,
+        least_density,
     )
+    tally = torch.zeros(2, dtype=torch.int64)
     fields, _ = _planner.plan(
-        call, _describe(out), _address(lse), _address(workspace), arch, sm_count
+        call, _describe(out), _address(lse), _address(workspace), arch, sm_count, _address(tally)
     )
     others = [each for each in (mask, block_mask, cu_seq_q, cu_seq_k) if each is not None]
     launches = [
         Launch(**{**launch, "tensor_maps": [TensorMap(**each) for each in launch["tensor_maps"]]})
         for launch in fields
     ]
-    return Plan(launches, query, key, value, others, out, lse, workspace, copies, kernel)
+    return Plan(launches, query, key, value, others, out, lse, workspace, tally, copies, kernel)
 
 
 def _aligned_like(workspace: torch.Tensor) -> torch.Tensor:

@@ -6,17 +6,18 @@ nothing that passes here says anything about a kernel.
 
 import functools
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import pytest
 
 import b200_attn
-from b200_attn import _warnings
-from b200_attn._kernels import choice, devices, launch, load, race, self_check, table
+from b200_attn import _C, _stats, _warnings
+from b200_attn._kernels import choice, devices, launch, load, race, self_check, table, tallies
 from b200_attn._patch import foreign, hints
 from b200_attn._pattern import Pattern
 from b200_attn._routing import repeats
 from tests.support.oracle import Inputs, oracle
-from tests.support.plan import plan
+from tests.support.plan import PRECISIONS, plan
 
 
 def launched_inputs(query, key, value, mask, causal, scale, pattern):
@@ -33,6 +34,14 @@ def _with_safe_offsets(inputs):
     return replace(inputs, cu_seq_q=cu_seq_q, cu_seq_k=inputs.cu_seq_k.clamp(0, inputs.key.size(2)))
 
 
+class Preferences(NamedTuple):
+    tuning: int = 0
+    precision: int = 0
+    pinned: bool = False
+    least_density: float | None = None
+    tally: int | None = None
+
+
 @dataclass
 class SimulatedGpu:
     arch: int = 90
@@ -42,10 +51,14 @@ class SimulatedGpu:
     times: dict[str, float] = field(default_factory=dict)  # over SDPA's, where not 1, by kernel
     is_pinned: bool = False  # whether a call that is too small to pay gets 8 bits all the same
     computes: bool = True  # or the results are left unwritten, which suits a long call
+    is_too_sparse: bool = False  # what a fork finds. The real choice is tested in the interpreter.
+    tallies: list[list[int]] = field(default_factory=lambda: [[0, 0] for _ in range(_C.TALLIES)])
 
     def install(self, monkeypatch):
         monkeypatch.setattr(devices, "find_gpu", self.find_gpu)
         monkeypatch.setattr(launch, "_forward", self.forward)
+        monkeypatch.setattr(tallies, "_fetch", lambda device: self.tallies)
+        monkeypatch.setattr(_stats, "_runs_at_reset", {})
         monkeypatch.setattr(race, "compare", self.race)
         monkeypatch.setattr(load, "HEADS", 2)  # the oracle would take seconds at video size
         monkeypatch.setattr(load, "KEYS", 200)
@@ -64,18 +77,20 @@ class SimulatedGpu:
     def spoil(self, inputs, out, lse):
         """Replace this to make the kernel misbehave."""
 
-    def forward(self, query, key, value, mask, causal, scale, with_lse, *pattern):
-        """`pattern` is the rest of the op's arguments: a `Pattern`'s fields, and preferences."""
-        if self.is_pinned and pattern[len(Pattern._fields) + 1 :][:1] == (1,):
-            pattern = *pattern[:-1], True
-        gpu = {"arch": self.arch, "sm_count": self.sm_count}
-        planned = plan(query, key, value, mask, causal, scale, with_lse, *pattern, **gpu)
+    def forward(self, query, key, value, mask, causal, scale, with_lse, *rest):
+        """`rest` is the op's other arguments: a `Pattern`'s fields, and `Preferences`."""
+        pattern = Pattern(*rest[: len(Pattern._fields)])
+        preferences = Preferences(*rest[len(Pattern._fields) :])
+        if self.is_pinned and preferences.precision == PRECISIONS["8bit"]:
+            preferences = preferences._replace(pinned=True)
+        arguments = query, key, value, mask, causal, scale, with_lse, *pattern, *preferences[:-1]
+        planned = plan(*arguments, arch=self.arch, sm_count=self.sm_count)
         tensors, out, lse = (planned.query, planned.key, planned.value), planned.out, planned.lse
-        inputs = launched_inputs(
-            *tensors, mask, causal, scale, Pattern(*pattern[: len(Pattern._fields)])
-        )
+        inputs = launched_inputs(*tensors, mask, causal, scale, pattern)
         self.launches.append(inputs)
         self.kernels.append(table.KERNELS[planned.kernel].name)
+        if preferences.tally is not None and "_8bit" in self.kernels[-1]:
+            self.tallies[preferences.tally][self.is_too_sparse] += 1
         if self.computes and out.numel() and key.numel():
             expected = oracle(_with_safe_offsets(inputs))
             out.copy_(expected.out)

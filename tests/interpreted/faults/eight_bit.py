@@ -2,6 +2,7 @@
 
 from tests.interpreted.faults import protocol
 from tests.interpreted.faults.edits import (
+    GLOBAL_LOAD,
     INFINITY,
     REST,
     allowing,
@@ -12,6 +13,7 @@ from tests.interpreted.faults.edits import (
     replaced,
 )
 from tests.interpreted.faults.reasons import RACE, UNWRITTEN
+from tests.interpreted.mutation import CHANGED_BITS
 
 _ZERO = "0f00000000"
 
@@ -75,3 +77,9 @@ FINISH = [protocol.NO_WAIT_FOR_PREVIOUS_KERNEL, dropped("store", r"st\.global", 
 MEASURE = [*FINISH, dropped("bar_sync", r"bar\.sync", RACE, UNWRITTEN, required_reasons=0)]
 # A CTA has one tile, so nobody is still reading the flags of the keys when they are written.
 QUANTISE = allowing(MEASURE, no_bar_sync=2)
+
+CHOOSE = [
+    protocol.NO_WAIT_FOR_PREVIOUS_KERNEL,
+    reads_zero("load_reads_zero", GLOBAL_LOAD, CHANGED_BITS),
+    dropped("store", r"st\.global", CHANGED_BITS),
+]

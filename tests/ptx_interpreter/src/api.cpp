@@ -61,8 +61,8 @@ const char* ptx_list_statements(const Kernel* kernel) {
 
 GlobalMemory* ptx_new_memory() { return new GlobalMemory; }
 
-void ptx_add_buffer(GlobalMemory* memory, uint64_t address, uint64_t bytes, bool is_output) {
-  memory->add(address, bytes, is_output);
+void ptx_add_buffer(GlobalMemory* memory, uint64_t address, uint64_t bytes, Use use) {
+  memory->add(address, bytes, use);
 }
 
 void ptx_delete_memory(GlobalMemory* memory) { delete memory; }

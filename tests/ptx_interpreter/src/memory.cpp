@@ -4,8 +4,9 @@
 
 namespace ptx {
 
-void GlobalMemory::add(uint64_t address, uint64_t bytes, bool is_output) {
-  buffers_.push_back({address, bytes, std::vector<Cell>(is_output ? bytes : 0, kUnwritten)});
+void GlobalMemory::add(uint64_t address, uint64_t bytes, Use use) {
+  const Cell first = use == Use::kOutput ? kUnwritten : kWrittenEarlier;
+  buffers_.push_back({address, bytes, std::vector<Cell>(use == Use::kInput ? 0 : bytes, first)});
 }
 
 bool GlobalMemory::contains(uint64_t address) const {

@@ -28,10 +28,16 @@ struct Location {
   }
 };
 
+// driver.py passes these by their number.
+enum class Use {
+  kInput,    // it may not be written
+  kOutput,   // it starts unwritten
+  kUpdated,  // it has a value already, and may be written
+};
+
 class GlobalMemory {
  public:
-  // An output starts unwritten; an input may not be written.
-  void add(uint64_t address, uint64_t bytes, bool is_output);
+  void add(uint64_t address, uint64_t bytes, Use use);
   [[nodiscard]] bool contains(uint64_t address) const;
   Location locate(uint64_t address, uint64_t bytes, bool for_writing);
   // Orders everything so far before the next launch.

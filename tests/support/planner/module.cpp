@@ -43,7 +43,7 @@ py::dict to_dict(host::Launch launch) {
 
 // Returns the launches and the size of the workspace. No address is followed.
 py::tuple plan(const host::Call& call, const host::TensorInfo& out, uint64_t lse_address,
-               uint64_t workspace_address, int arch, int sm_count) {
+               uint64_t workspace_address, int arch, int sm_count, uint64_t tally_address) {
   host::check_call(call);
   py::list launches;
   if (host::is_empty(call)) {
@@ -51,7 +51,7 @@ py::tuple plan(const host::Call& call, const host::TensorInfo& out, uint64_t lse
   }
   const host::Plan plan = host::make_plan(host::make_problem(call, out, lse_address),
                                           host::choose_kernel({arch, sm_count}, call), sm_count);
-  for (const host::Launch& launch : host::launches_of(plan, workspace_address)) {
+  for (const host::Launch& launch : host::launches_of(plan, workspace_address, tally_address)) {
     launches.append(to_dict(launch));
   }
   return py::make_tuple(launches, plan.workspace.bytes);
@@ -80,7 +80,7 @@ void define(py::module_& module) {
       .def(py::init<host::TensorInfo, host::TensorInfo, host::TensorInfo,
                     std::optional<host::TensorInfo>, host::Causality, std::optional<double>,
                     std::optional<host::BlockMask>, std::optional<host::PackedOffsets>, Tuning,
-                    Precision, bool>());
+                    Precision, bool, std::optional<double>>());
   module.def("plan", &plan);
 }
 
