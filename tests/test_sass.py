@@ -24,13 +24,17 @@ each_hopper_kernel = pytest.mark.parametrize(
 )
 
 
-@functools.cache
-def trips_of(arch, kernel, scores):
+def listing_of_kernel(arch, kernel):
     if sass.find_nvdisasm() is None:
         pytest.skip("needs nvdisasm: pip install nvidia-cuda-nvdisasm")
     if (cubin := sass.built_cubin(arch, kernel)) is None:
         pytest.skip(f"this build has no kernels for sm_{arch}a")
-    trips = sass.softmax_trips(sass.disassemble(cubin), scores)
+    return sass.disassemble(cubin)
+
+
+@functools.cache
+def trips_of(arch, kernel, scores):
+    trips = sass.softmax_trips(listing_of_kernel(arch, kernel), scores)
     assert set(trips) == {"careful", "plain"}
     return trips
 
@@ -61,6 +65,23 @@ def test_hopper_descriptors_stay_in_uniform_registers(kernel):
     for kind, trip in trips_of(90, kernel.name, _HOPPER_SCORES).items():
         moves, products = (sum(each.opcode == name for each in trip) for name in ("R2UR", "HGMMA"))
         assert moves < products / 2, kind
+
+
+@pytest.mark.parametrize("suffix", ["", "_masked"])
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_hopper_8_bit_arithmetic_overlaps_both_products(dtype, suffix):
+    """O takes the last PV under QK, and the scores become bytes under PV."""
+    trip = sass.eight_bit_trip(listing_of_kernel(90, f"attention_{dtype}_d128_8bit{suffix}"))
+    qk = min(at for at, each in enumerate(trip) if "GMMA" in each.opcode)
+    pv = min(at for at, each in enumerate(trip) if "E4M3" in each.name)
+    (drained,) = (
+        at
+        for at, each in enumerate(trip)
+        if each.name.startswith("WARPGROUP.DEPBAR") and each.operands.endswith("0x0")
+    )
+    assert qk < pv < drained
+    for start, end in ((qk, pv), (pv, drained)):
+        assert sum(each.opcode == "FFMA" for each in trip[start:end]) >= 0.9 * _HOPPER_SCORES
 
 
 @pytest.mark.parametrize("suffix", ["", "_pairs", "_sleep"])

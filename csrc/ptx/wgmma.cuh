@@ -84,11 +84,6 @@ __device__ __forceinline__ void discard(uint32_t (&r)[kCount]) {
       "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" B200_ATTN_R64 "}, " \
       "%64, %65, p, 1, 1, 0, 0; }" \
       : B200_ATTN_D32("+f", 0), B200_ATTN_D32("+f", 32) : "l"(a), "l"(b), "r"(int{accumulate}) : "memory")
-#define B200_ATTN_WGMMA_8BIT(types, scales) \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %69, 0;\n" \
-      "wgmma.mma_async.sync.aligned.m64n128k32." types " {" B200_ATTN_R64 "}, " \
-      "{%64, %65, %66, %67}, %68, p" scales "; }" \
-      : B200_ATTN_D32("+r", 0), B200_ATTN_D32("+r", 32) : B200_ATTN_A_AND_B : "memory")
 // clang-format on
 
 // d[64, N] = (accumulate ? d : 0) + a[64, 16] b[16, N], with a in registers and b described in
@@ -129,19 +124,25 @@ __device__ __forceinline__ void wgmma(float (&d)[64], uint64_t a, uint64_t b, bo
   }
 }
 
-// The 8-bit forms reduce 32 at a time, and cannot transpose b.
-__device__ __forceinline__ void wgmma_int8(uint32_t (&d)[64], const uint32_t (&a)[4], uint64_t b,
+// clang-format off
+// The 8-bit forms reduce 32 at a time, and cannot transpose b. This one has a in shared memory.
+__device__ __forceinline__ void wgmma_int8(uint32_t (&d)[64], uint64_t a, uint64_t b,
                                            bool accumulate) {
-  B200_ATTN_WGMMA_8BIT("s32.s8.s8", "");
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %66, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" B200_ATTN_R64 "}, %64, %65, p; }"
+      : B200_ATTN_D32("+r", 0), B200_ATTN_D32("+r", 32)
+      : "l"(a), "l"(b), "r"(int{accumulate}) : "memory");
 }
 
 // `d` holds the bits of floats.
 __device__ __forceinline__ void wgmma_e5m2(uint32_t (&d)[64], const uint32_t (&a)[4], uint64_t b,
                                            bool accumulate) {
-  B200_ATTN_WGMMA_8BIT("f32.e5m2.e5m2", ", 1, 1");
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %69, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n128k32.f32.e5m2.e5m2 {" B200_ATTN_R64 "}, "
+      "{%64, %65, %66, %67}, %68, p, 1, 1; }"
+      : B200_ATTN_D32("+r", 0), B200_ATTN_D32("+r", 32) : B200_ATTN_A_AND_B : "memory");
 }
 
-// clang-format off
 __device__ __forceinline__ void wgmma_e4m3(float (&d)[68], const uint32_t (&a)[4], uint64_t b,
                                            bool accumulate) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %73, 0;\n"
@@ -152,7 +153,6 @@ __device__ __forceinline__ void wgmma_e4m3(float (&d)[68], const uint32_t (&a)[4
 }
 // clang-format on
 
-#undef B200_ATTN_WGMMA_8BIT
 #undef B200_ATTN_A_AND_B
 #undef B200_ATTN_WGMMA_N128_SHARED
 #undef B200_ATTN_WGMMA_N128

@@ -53,10 +53,6 @@ struct Shape {
   static constexpr int kConsumerRegisters = kGroups == 2 ? 240 : 160;
   static constexpr int kLoaderRegisters = kGroups == 2 ? 24 : 32;
   static_assert(kGroups * kConsumerRegisters + kLoaderRegisters <= (kGroups + 1) * kEntryRegisters);
-
-  // Q that stays in shared memory needs a second slot, for the next item's.
-  static constexpr bool kQueryInRegisters = kGroups == 2;
-  static constexpr int kQuerySlots = kQueryInRegisters ? 1 : 2;
 };
 
 template <class Variant>
@@ -64,6 +60,10 @@ struct Config : Variant,
                 Shape<consumer_groups(Variant::kHeadDim, Variant::kMasked, Variant::kTuning)> {
   using Variant::kHeadDim;
   using Variant::kMasked;
+
+  // Q that stays in shared memory needs a second slot, for the next item's.
+  static constexpr bool kQueryInRegisters = Config::kGroups == 2 && !Variant::kIsEightBit;
+  static constexpr int kQuerySlots = kQueryInRegisters ? 1 : 2;
 
   // The plan may pair CTAs, which then share each tile of K and V.
   static constexpr int kMaxCluster = Variant::kTuning == Tuning::kSingle ? 1 : 2;
@@ -79,8 +79,7 @@ struct Config : Variant,
 
   // Q, O, the ring, the mask's entries, and a kilobyte for the barriers.
   static constexpr int kSharedBytes =
-      Config::kTileRows *
-          (Config::kQuerySlots * Variant::kQueryRowBytes + Variant::kOutputRowBytes) +
+      Config::kTileRows * (kQuerySlots * Variant::kQueryRowBytes + Variant::kOutputRowBytes) +
       kRingSlots * kSlotRows * Variant::kKeyRowBytes +
       kEntrySlots * Config::kGroups * kEntryRows * kKeyTile * kElementBytes + 1024;
   static_assert(Variant::kMasking != Masking::kSparse, "a CTA has one query tile in any case");

@@ -177,7 +177,7 @@ class Consumer {
     constexpr bool kHasPv = kWhich != WhichTile::kFirstOfRun;
     ptx::wgmma_wait_group<kHasPv ? 1 : 0>();
     ptx::pin(r.s);
-    slots_.release(operands.k);
+    slots_.release(operands.k.slot());
 
     // The warps choose for themselves, so the wgmmas, which all four must share, stay outside.
     const bool is_careful = kWhich != WhichTile::kLater || softmax.is_careful();
@@ -260,7 +260,7 @@ class Consumer {
   __device__ __forceinline__ void finish_pv(Registers& r, Position v) const {
     ptx::wgmma_wait_group<0>();
     ptx::pin(r.o);
-    slots_.release(v);
+    slots_.release(v.slot());
   }
 
   __device__ __forceinline__ TileMask<Config> mask_of(const Work& work, const Walk& walk) const {

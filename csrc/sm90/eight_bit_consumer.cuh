@@ -1,13 +1,12 @@
 // A consumer warpgroup of the 8-bit kernel: both products and the softmax for 64 query rows.
 //
-// The FP8 tensor cores keep only 13 bits of a sum, so each tile's PV starts from zero, and is then
-// added to O in fp32. That addition takes a weight for nothing. Each tile's P can therefore use all
-// of e4m3's range, whatever the other tiles of its row hold.
+// S, P, a tile's PV and O each have registers of their own, which leaves none for Q. A warpgroup
+// can then do most of its arithmetic under its own products:
 //
-// S and PV share registers, so a warpgroup does one thing at a time, under the other's products:
+//   tensor cores  |      QK(j)       |        PV(j-1)         |           |
+//   warpgroup     | add PV(j-2) to O | maximum and bytes of j | pack P(j) |
 //
-//   tensor cores  | QK0(j) | PV1(j-1) |       | PV0(j) | QK1(j) |
-//   warpgroup 0            | maximum and P    |        | add to O
+// The other warpgroup's products fill the gaps, with no baton between the two.
 //
 // Each slot of the ring ends in eight constant rows. After V they are ones, so that PV gives the
 // row sums too. After K they are for a first wgmma, which fills the accumulators with kSeed.
@@ -20,6 +19,7 @@
 #include "sm90/epilogue.cuh"
 #include "sm90/handover.cuh"
 #include "sm90/storage.cuh"
+#include "sm90/weighted_rows.cuh"
 
 namespace b200_attn::sm90 {
 
@@ -43,73 +43,27 @@ __device__ __forceinline__ void write_constants(Storage<Config>& storage) {
   }
 }
 
-// A thread's two rows of O, as sums of weighted tiles.
-class WeightedRows {
-  using Layout = ScoreLayout;
+// Where a tile of K lies in the ring. Its V is in the next slot.
+template <class Config>
+struct SlotPair {
+  using Position = RingPosition<Config::kRingSlots / 2>;
 
- public:
-  static constexpr int kValues = kEightBitHeadDim / 2;
-  using Product = float[kValues + 4];  // the last four come from the ones
+  __device__ __forceinline__ uint32_t k_slot() const { return 2 * position.slot(); }
+  __device__ __forceinline__ uint32_t v_slot() const { return k_slot() + 1; }
 
-  // `row` is the first of the two.
-  __device__ __forceinline__ WeightedRows(const AttentionParams& params, const Item& item, int row)
-      : scales_{query_scale(params, item, row), query_scale(params, item, row + Layout::kRowStep)} {
-  }
-
-  __device__ __forceinline__ float scale(int r) const { return scales_[r].base2; }
-
-  // The weights have a float's range, so the reference hardly ever moves after the first tile.
-  __device__ __forceinline__ void weigh(const ByteTile<Layout>& tile) {
-    const float lead = fmaxf(tile.top(0) - references_[0], tile.top(1) - references_[1]);
-    if (ptx::any_lane(lead > kLazyBits)) {
-#pragma unroll
-      for (int r = 0; r < Layout::kRows; ++r) move_reference(r, tile.top(r));
-    }
-#pragma unroll
-    for (int r = 0; r < Layout::kRows; ++r) weights_[r] = ptx::ex2(tile.top(r) - references_[r]);
-  }
-
-  __device__ __forceinline__ void add(const Product& pv) {
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) o[i] = fmaf(pv[i], weights_[Layout::row(i)], o[i]);
-#pragma unroll
-    for (int r = 0; r < Layout::kRows; ++r)
-      sums_[r] = fmaf(pv[kValues + 2 * r], weights_[r], sums_[r]);
-  }
-
-  __device__ __forceinline__ RowTotal total(int r) const {
-    return eight_bit_total(references_[r], sums_[r], scales_[r]);
-  }
-
-  float o[kValues] = {};
-
- private:
-  static constexpr float kLazyBits = 48.0F;
-
-  // A row moves only for its own sake, so that no other row can change its bits.
-  __device__ __forceinline__ void move_reference(int r, float top) {
-    const float wanted = top - references_[r] > kLazyBits ? top : references_[r];
-    const float factor = ptx::ex2(references_[r] - wanted);
-    references_[r] = wanted;
-    sums_[r] *= factor;
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) {
-      if (Layout::row(i) == r) o[i] *= factor;
-    }
-  }
-
-  QueryScale scales_[Layout::kRows];
-  float references_[Layout::kRows] = {-FLT_MAX, -FLT_MAX};
-  float sums_[Layout::kRows] = {};
-  float weights_[Layout::kRows];  // of the tile whose PV is running
+  Position position;
 };
 
 template <class Config>
 class EightBitConsumer {
   using Layout = typename Config::Scores;
-  using Position = RingPosition<Config::kRingSlots>;
   using Walk = std::conditional_t<Config::kNotesTiles, NotedWalk, DenseWalk>;
-  using Fragments = uint32_t[4][4];  // of Q or P: four steps of 32
+  using Slots = SlotPair<Config>;
+  using Queries = Operand<typename Storage<Config>::QueryTile>;
+  using Bits = uint32_t[Layout::kValues];  // of S, as QK leaves it
+  using Scores = float[Layout::kValues];
+  using Fragments = uint32_t[4][4];  // of P: four steps of 32 keys
+  using Product = WeightedRows::Product;
 
  public:
   __device__ __forceinline__ EightBitConsumer(const AttentionParams& params,
@@ -117,15 +71,12 @@ class EightBitConsumer {
       : params_(params),
         storage_(storage),
         warp_(warp),
-        baton_(warp / 4),
         entries_(storage, warp / 4),
         slots_(params, storage) {}
 
   __device__ __forceinline__ void run() {
-    baton_.open();
     WorkReader works(storage_.queue);
     for (Work work; works.take(work);) compute(work);
-    baton_.close();
     WarpStore::wait_until_written();
   }
 
@@ -134,106 +85,142 @@ class EightBitConsumer {
     const int warp_row = work.first_row + cta_row<Config>(params_) + warp_ * Config::kWarpRows;
     WeightedRows rows(params_, work, warp_row + Layout::first_row(ptx::fresh_lane_index()));
     const KeyScales key_scales(params_, work);
-    Fragments q;
-    load_q(q);
+    const auto q_position = q_position_.take();
+    storage_.q_ring.wait_full(q_position);
+    const Queries q(storage_.q, q_position.slot(), Config::group_row(warp_ / 4));
+    Bits bits;
+    Scores s;
+    ByteTile<Layout> tile;
+    Fragments p;
+
     Walk walk;
     walk.start(params_, work, 0);
-    do {
-      const Position k = kv_position_.take();
-      const Position v = kv_position_.take();
-      storage_.kv_ring.wait_full(k);
-      if constexpr (Config::kNotesTiles) walk.arrive_at(storage_.notes[k.slot()]);
-      const float key_scale = key_scales.at(params_, walk);
+    Slots slots = wait_for_keys(walk);
+    const float first_scale = key_scales.at(params_, walk);
+    issue_qk(bits, q, slots);
+    finish_qk<0>(s, bits, slots);
+    if (const TileMask<Config> mask(params_, work, warp_row, walk); !mask.changes_nothing()) {
+      mask.drop_keys(s, entries_);
+    }
+    to_bytes(s, tile, rows, first_scale);
+    pack(p, s);
 
-      float s[Layout::kValues];
-      multiply_qk(s, q, k, v);
-      const TileMask<Config> mask(params_, work, warp_row, walk);
-      if (!mask.changes_nothing()) mask.drop_keys(s, entries_);
-      ByteTile<Layout> tile;
-#pragma unroll
-      for (int r = 0; r < Layout::kRows; ++r) tile.measure(s, r, rows.scale(r) * key_scale);
-#pragma unroll
-      for (int r = 0; r < Layout::kRows; ++r) tile.to_bytes(s, r);
-      add_pv(rows, tile, s, v);
-    } while (walk.next());
+    Product pv = {};
+    while (walk.next()) {
+      const Slots previous = slots;
+      slots = wait_for_keys(walk);
+      issue_qk(bits, q, slots);
+      float key_scale = key_scales.at(params_, walk);
+      // This passes at once. Without it, ptxas takes `pv` to be in flight, and waits for QK
+      // (C7517).
+      ptx::wgmma_wait_group<1>();
+      ptx::pin(pv);
+      rows.add(pv);
+      ptx::pin(rows.o);
+      issue_pv(pv, p, previous);
+      rows.weigh(tile);
+
+      finish_qk<1>(s, bits, slots);
+      // No 8-bit call has a diagonal, so only the first tile of a walk can cross the edge.
+      if (const TileMask<Config> mask(params_, work, warp_row, walk); !mask.is_full()) {
+        mask.drop_keys(s, entries_);
+      }
+      to_bytes(s, tile, rows, key_scale);
+      ptx::pin(s);
+      ptx::hold_back(key_scale, params_.cluster_size);  // or ptxas lifts the wait above the bytes
+      finish_pv(pv, previous);
+      pack(p, s);
+    }
+    storage_.q_ring.empty[q_position.slot()].arrive_for_warp();
+    __syncwarp();
+    rows.add(pv);
+    issue_pv(pv, p, slots);
+    rows.weigh(tile);
+    finish_pv(pv, slots);
+    rows.add(pv);
 
     Epilogue<Config> finished(params_, warp_, work, rows);
     finished.dequantise(params_, rows.o);
     finished.store(params_, storage_, warp_, rows.o);
   }
 
-  __device__ __forceinline__ void load_q(Fragments& q) {
-    const auto at = q_position_.take();
-    storage_.q_ring.wait_full(at);
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      ptx::ldmatrix_x4(q[step], fragment_address(storage_.q[at.slot()], warp_, step));
-    }
-    ptx::fence_proxy_async();
-    storage_.q_ring.empty[at.slot()].arrive_for_warp();
-    __syncwarp();
+  __device__ __forceinline__ Slots wait_for_keys(Walk& walk) {
+    const Slots slots{kv_position_.take()};
+    storage_.kv_ring.full[slots.k_slot()].wait(slots.position.parity());
+    if constexpr (Config::kNotesTiles) walk.arrive_at(storage_.notes[slots.k_slot()]);
+    return slots;
   }
 
-  // It also waits for V, while it has nothing else to do.
-  __device__ __forceinline__ void multiply_qk(float (&s)[Layout::kValues], const Fragments& q,
-                                              Position k, Position v) {
-    const Operand keys(storage_.kv, k.slot());
+  __device__ __forceinline__ void issue_qk(Bits& bits, const Queries& q, Slots slots) const {
+    const Operand keys(storage_.kv, slots.k_slot());
     uint32_t seed[] = {kSeedFactor, kSeedFactor, 0, 0};
-    uint32_t bits[Layout::kValues];
     ptx::pin(seed);
     ptx::discard(bits);
-    baton_.take();
     ptx::wgmma_fence();
     // It has the shape of the others, and so needs no fence before them.
     ptx::wgmma_e5m2(bits, seed, Operand(storage_.kv, 0, kKeyTile).first_rows_repeated(), false);
 #pragma unroll
-    for (int step = 0; step < 4; ++step)
-      ptx::wgmma_int8(bits, q[step], keys.along_cols(step), true);
+    for (int step = 0; step < 4; ++step) {
+      ptx::wgmma_int8(bits, q.along_cols(step), keys.along_cols(step), true);
+    }
     ptx::wgmma_commit_group();
-    baton_.pass();
-    storage_.kv_ring.wait_full(v);
-    ptx::wgmma_wait_group<0>();
+  }
+
+  // `kLaterProducts` have been issued since, and may go on.
+  template <int kLaterProducts>
+  __device__ __forceinline__ void finish_qk(Scores& s, Bits& bits, Slots slots) const {
+    ptx::wgmma_wait_group<kLaterProducts>();
     ptx::pin(bits);
-    slots_.release(k);
+    slots_.release(slots.k_slot());
 #pragma unroll
     for (int i = 0; i < Layout::kValues; ++i) s[i] = __uint_as_float(bits[i]);
   }
 
-  __device__ __forceinline__ void add_pv(WeightedRows& rows, const ByteTile<Layout>& tile,
-                                         const float (&bytes)[Layout::kValues], Position v) const {
-    // A word of an A operand holds four adjacent keys of a row, but a thread's scores come in pairs
-    // that are eight apart. quantise_values.cuh orders the keys of V to match.
-    Fragments p;
+  static __device__ __forceinline__ void to_bytes(Scores& s, ByteTile<Layout>& tile,
+                                                  const WeightedRows& rows, float key_scale) {
+#pragma unroll
+    for (int r = 0; r < Layout::kRows; ++r) tile.measure(s, r, rows.scale(r) * key_scale);
+#pragma unroll
+    for (int r = 0; r < Layout::kRows; ++r) tile.to_bytes(s, r);
+  }
+
+  // A word of an A operand holds four adjacent keys of a row, but a thread's scores come in pairs
+  // that are eight apart. quantise_values.cuh orders the keys of V to match.
+  static __device__ __forceinline__ void pack(Fragments& p, const Scores& bytes) {
 #pragma unroll
     for (int word = 0; word < 16; ++word) {
       const int i = word / 2 * 8 + word % 2 * 2;
       p[word / 4][word % 4] =
           ptx::pack_bytes<false>(bytes[i], bytes[i + 1], bytes[i + 4], bytes[i + 5]);
     }
-    const Operand values(storage_.kv, v.slot());
-    WeightedRows::Product pv;
-    ptx::discard(pv);
     ptx::pin(p);
+  }
+
+  __device__ __forceinline__ void issue_pv(Product& pv, const Fragments& p, Slots slots) const {
+    storage_.kv_ring.full[slots.v_slot()].wait(slots.position.parity());
+    const Operand values(storage_.kv, slots.v_slot());
+    ptx::discard(pv);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < 4; ++step)
+    for (int step = 0; step < 4; ++step) {
       ptx::wgmma_e4m3(pv, p[step], values.along_cols(step), step > 0);
+    }
     ptx::wgmma_commit_group();
-    rows.weigh(tile);
+  }
+
+  __device__ __forceinline__ void finish_pv(Product& pv, Slots slots) const {
     ptx::wgmma_wait_group<0>();
     ptx::pin(pv);
-    slots_.release(v);
-    rows.add(pv);
+    slots_.release(slots.v_slot());
   }
 
   const AttentionParams& params_;
   Storage<Config>& storage_;
   int warp_;
-  Baton<Config::kGroups> baton_;
   EntryReader<Config> entries_;
   SlotReleaser<Config> slots_;
   RingPosition<Config::kQuerySlots> q_position_;
-  Position kv_position_;
+  typename Slots::Position kv_position_;
 };
 
 }  // namespace b200_attn::sm90

@@ -39,9 +39,9 @@ class SlotReleaser {
         barriers_(ptx::mapa(storage.kv_ring.empty[0].address(),
                             ptx::lane_index() & (params.cluster_size - 1))) {}
 
-  __device__ __forceinline__ void release(RingPosition<Config::kRingSlots> at) const {
+  __device__ __forceinline__ void release(uint32_t slot) const {
     if (ptx::lane_index() < params_.cluster_size) {
-      ptx::Mbarrier::arrive_at(barriers_ + at.slot() * sizeof(ptx::Mbarrier));
+      ptx::Mbarrier::arrive_at(barriers_ + slot * sizeof(ptx::Mbarrier));
     }
   }
 

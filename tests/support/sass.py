@@ -130,6 +130,12 @@ def softmax_trips(listing: str, scores: int) -> dict[str, Trip]:
     return {kind: _usual(ways[kind]) for kind in sorted(ways)}
 
 
+def eight_bit_trip(listing: str) -> Trip:
+    """The shortest way once around the loop of a Hopper kernel that has integer products."""
+    trips = (way.trip for way in _ways(_flow_graph(listing)))
+    return min((trip for trip in trips if any(each.opcode == "IGMMA" for each in trip)), key=len)
+
+
 def _usual(ways: list[_Way]) -> Trip:
     """The very shortest may be a work item's first tile, which has fewer barriers to signal."""
     shortest = min(ways, key=lambda way: len(way.trip))

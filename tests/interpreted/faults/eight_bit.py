@@ -68,14 +68,19 @@ SUM_CARRIES_NO_NAN = replaced(
 
 # Faults of synchronisation, a line at a time, in the code that the exact kernels do not have.
 
-_IN_CONSUMER = "no_mbarrier_wait", "no_proxy_fence", "no_wgmma_wait", "no_wgmma_commit"
-# The fence after a consumer has read Q also covers the constant rows.
-HOPPER = allowing(only(protocol.HOPPER, *_IN_CONSUMER), no_mbarrier_wait=0, no_proxy_fence=1)
+_IN_CONSUMER = only(protocol.HOPPER, "no_mbarrier_wait", "no_wgmma_wait", "no_wgmma_commit")
+_UNFENCED = (rf"^\[proxy-fence\].* {reader} read .* after the store" for reader in ("MMA", "TMA"))
+HOPPER = [
+    # One wait for the wgmmas is there for ptxas alone.
+    *allowing(_IN_CONSUMER, no_mbarrier_wait=0, no_wgmma_wait=1),
+    dropped("proxy_fence", r"fence\.proxy\.async", *_UNFENCED, required_reasons=2),
+]
 BLACKWELL = only(protocol.BLACKWELL, "no_wait_st")
 
 FINISH = [protocol.NO_WAIT_FOR_PREVIOUS_KERNEL, dropped("store", r"st\.global", UNWRITTEN)]
 MEASURE = [*FINISH, dropped("bar_sync", r"bar\.sync", RACE, UNWRITTEN, required_reasons=0)]
-# A CTA has one tile, so nobody is still reading the flags of the keys when they are written.
+# The threads meet after each block, so none is still reading the flags of the keys when they are
+# written.
 QUANTISE = allowing(MEASURE, no_bar_sync=2)
 
 CHOOSE = [
