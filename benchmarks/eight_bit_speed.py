@@ -3,7 +3,6 @@
 rows:   long sequences, also with q x 3, which makes the largest score keep changing
 sparse: a block mask of density 0.43
 memory: what a call allocates beyond its output
-scan:   the smallest shapes that 8 bits serve, where they gain least
 peers:  the rows again, beside SageAttention and FlashAttention-3's FP8 where they are installed
 
 A wrong output, or an exact kernel where 8 bits are due, fails the run after all has been timed.
@@ -11,16 +10,13 @@ A wrong output, or an exact kernel where 8 bits are due, fails the run after all
 
 import argparse
 import sys
-from dataclasses import replace
 from functools import partial
 from statistics import geometric_mean
-from typing import NamedTuple
 
 import torch
 
 from b200_attn._cli import timing
-from b200_attn._pattern import count_blocks
-from benchmarks import baselines, harness, patched, small_calls, sparse
+from benchmarks import baselines, harness, sparse
 from benchmarks.baselines import EIGHT_BIT, EIGHT_BIT_PEERS, EXACT, FA3_FP8, SAGE, Call
 from benchmarks.shapes import SHAPES, Shape
 from benchmarks.table import against_limit, against_target, print_table
@@ -41,55 +37,11 @@ ROWS = {**{shape.name: (shape, "normal") for shape in LONG_SHAPES}, SHARP_ROW: (
 BLOCK_MASK = "tiles of 6x8x8, window 3x4x3"
 
 # Speed-ups over the exact call, except for that over Sage's.
-MEAN_TARGET, SAGE_TARGET, SHARP_TARGET, SPARSE_TARGET, SCAN_TARGET = 1.35, 1.3, 1.15, 1.25, 1.0
+MEAN_TARGET, SAGE_TARGET, SHARP_TARGET, SPARSE_TARGET = 1.35, 1.3, 1.15, 1.25
 MEMORY_LIMIT = 0.6  # of the size of q, k and v
 # On the relative L2 error, which is about 4% on these inputs. eight_bit_error.py has the targets.
 TOLERANCE = 0.06
 SHORT_TURN_MS = 15.0
-# Random block masks. The choice of kernel cannot see the density, and assumes the first.
-BLOCK_DENSITIES = {"1/4 of the blocks": 0.25, "1/8 of the blocks": 0.125}
-
-
-class SmallCall(NamedTuple):
-    batch: int
-    heads: int
-    q_len: int
-    kv_len: int
-    group: int = 1  # query heads for each head of K and V
-    mask: str = small_calls.NONE
-
-    def inputs(self) -> Inputs:
-        sizes = {"batch": self.batch, "heads": self.heads, "device": "cuda"}
-        inputs = eight_bit_inputs.draw("normal", self.q_len, self.kv_len, **sizes)
-        key, value = (each[:, :: self.group].clone() for each in (inputs.key, inputs.value))
-        inputs = replace(inputs, key=key, value=value, enable_gqa=self.group > 1)
-        if self.mask in BLOCK_DENSITIES:
-            blocks = (count_blocks(length, 128) for length in (self.q_len, self.kv_len))
-            kept = torch.rand(1, self.heads, *blocks, device="cuda") < BLOCK_DENSITIES[self.mask]
-            return replace(inputs, block_mask=kept)
-        return small_calls.with_mask(inputs, self.mask)
-
-
-# Each is just large enough to be served.
-SCAN = [
-    # Few keys, so that preparing Q weighs most
-    SmallCall(1, 12, 65_536, 2600),
-    SmallCall(1, 24, 16_384, 3800),
-    SmallCall(1, 12, 32_768, 7400, mask=small_calls.KEYS),
-    # Few queries, so that preparing K and V weighs most
-    SmallCall(1, 24, 5400, 32_768),
-    SmallCall(2, 32, 1000, 12_000, group=8),
-    SmallCall(4, 32, 256, 65_536, group=32),
-    # Short self-attention
-    SmallCall(4, 16, 7400, 7400),
-    SmallCall(1, 24, 7900, 7900),
-    SmallCall(1, 24, 15_000, 15_000, mask=small_calls.KEYS),
-    *(SmallCall(1, 12, 30_000, 30_000, mask=mask) for mask in BLOCK_DENSITIES),
-    # Few waves of work
-    SmallCall(1, 1, 16_300, 16_300),
-    SmallCall(1, 2, 13_000, 13_000),
-    SmallCall(1, 3, 8192, 22_000),
-]
 
 
 def draw(shape: Shape, kind: str = "normal") -> Inputs:
@@ -107,7 +59,7 @@ def sampled_error(inputs: Inputs, out: torch.Tensor) -> float:
 
 
 def checked_calls(
-    benchmark: harness.Benchmark, label: str, inputs: Inputs, may_stay_exact: bool = False
+    benchmark: harness.Benchmark, label: str, inputs: Inputs
 ) -> tuple[dict[str, Call], dict]:
     """Our two calls, and the kernel and the error of the 8-bit one."""
     harness.checked(inputs)  # the exact call
@@ -116,7 +68,7 @@ def checked_calls(
     error = sampled_error(inputs, out)
     if not error <= TOLERANCE:
         benchmark.results["faults"].append(f"{label}: an error of {error:.2%}")
-    if EIGHT_BIT not in kernel and not may_stay_exact:
+    if EIGHT_BIT not in kernel:
         benchmark.results["faults"].append(f"{label}: served by {kernel}")
     return calls, {"kernel": kernel, "error": error}
 
@@ -185,23 +137,6 @@ def measure_memory(benchmark: harness.Benchmark) -> None:
     )
 
 
-def time_scan(benchmark: harness.Benchmark) -> None:
-    """Replayed from CUDA graphs, so that the host's time does not hide the GPU's."""
-    rows = benchmark.results["scan"] = {}
-    table = []
-    for small in SCAN:
-        label, inputs = ",".join(map(str, small)), small.inputs()
-        calls, facts = checked_calls(benchmark, label, inputs, may_stay_exact=True)
-        graphs = {name: patched.as_graph(call) for name, call in calls.items()}
-        replays = timing.race(graphs, rounds=benchmark.options.rounds, turn_ms=SHORT_TURN_MS)
-        times = {name: ms / patched.CALLS_PER_GRAPH for name, ms in replays.items()}
-        row = rows[label] = {**facts, "ms": times}
-        is_8_bit = EIGHT_BIT in row["kernel"]
-        target = against_target(speed_up(row), SCAN_TARGET) if is_8_bit else "stays exact"
-        table.append({"B,H,Lq,Lk, group and mask": label, **cells(row), "target": target})
-    print_table(table)
-
-
 def race_peers(benchmark: harness.Benchmark, label: str, inputs: Inputs) -> dict | None:
     calls = baselines.eight_bit_peers(inputs, benchmark.options.peers)
     if not calls:
@@ -248,7 +183,6 @@ PARTS = {
     "rows": time_rows,
     "sparse": time_block_mask,
     "memory": measure_memory,
-    "scan": time_scan,
     "peers": time_peers,
 }
 

@@ -93,7 +93,7 @@ def compare(ours: Run, theirs: Run, limit: float = CLEARLY_SLOWER) -> Outcome:
 def _heat(ours: Run, theirs: Run, shuffler: random.Random) -> Outcome:
     order = [run for _ in range(_CALLS_PER_HEAT) for run in shuffler.sample([ours, theirs], 2)]
     times: dict[Run, list[float]] = {ours: [], theirs: []}
-    for run, milliseconds in zip(order, _time_each(order), strict=True):
+    for run, milliseconds in zip(order, time_each(order), strict=True):
         times[run].append(milliseconds)
     return Outcome(
         min(times[ours]) / statistics.median(times[theirs]),
@@ -101,7 +101,7 @@ def _heat(ours: Run, theirs: Run, shuffler: random.Random) -> Outcome:
     )
 
 
-def _time_each(runs: Sequence[Run]) -> list[float]:
+def time_each(runs: Sequence[Run]) -> list[float]:
     """In milliseconds. It waits only at the end, so that the host's time is not counted."""
     events = [torch.cuda.Event(enable_timing=True) for _ in range(len(runs) + 1)]
     for run, event in zip([runs[0], *runs], events, strict=True):  # one more, to fill the queue

@@ -24,7 +24,7 @@ def outcome(monkeypatch, ratio, disturb):
     """`disturb(milliseconds, index)` is what the race's call of that index is seen to take."""
     counter = itertools.count()
     monkeypatch.setattr(
-        race, "_time_each", lambda runs: [disturb(run(), next(counter)) for run in runs]
+        race, "time_each", lambda runs: [disturb(run(), next(counter)) for run in runs]
     )
     ticks = itertools.count(step=0.2)
     monkeypatch.setattr(race, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
