@@ -155,7 +155,7 @@ def report(title: str, rows: list[dict]) -> None:
 def main() -> None:
     parser = harness.make_parser(__doc__)
     parser.add_argument("--calls", type=int, default=240)
-    parser.add_argument("--seed", type=int, default=1, help="the rule was set on 0")
+    parser.add_argument("--seed", type=int, default=2, help="the rule was set on 0 and 1")
     parser.set_defaults(rounds=5, turn_ms=40.0)
     options = parser.parse_args()
     rng = random.Random(options.seed)

@@ -395,7 +395,7 @@ struct KeyUse {
   MaskView mask;  // bool and the same for every row, or absent
   BlockMaskView block_mask;
   int32_t q_heads = 0;
-  int32_t block_rows = 0;  // distinct rows of block_mask
+  Divisor block_rows;  // distinct rows of block_mask
 };
 
 // Of one channel, over the used keys in a run of tiles.

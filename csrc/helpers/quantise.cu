@@ -25,25 +25,34 @@ __device__ __forceinline__ void fetch_means(const QuantiseParams& params, int ba
       ptx::global_pointer<const Channel>(params.k_channels_address)[first + threadIdx.x].mean;
 }
 
+// V, K and Q each have a loop of their own. In one loop, what the compiler works out ahead for all
+// three would not fit in the registers.
 template <DataType kType>
-__device__ __forceinline__ void quantise_block(const QuantiseParams& params, int block_index,
-                                               Scratch& scratch) {
-  // The first pass has just read V, so its last tiles may still be in L2.
-  int index = params.v.count - 1 - block_index;
-  if (index >= 0) {
-    const RowBlock tile = RowBlock::at(params.v, index);
+__device__ __forceinline__ void quantise_blocks(const QuantiseParams& params, Scratch& scratch) {
+  int next = static_cast<int>(blockIdx.x);
+  const auto for_own_blocks = [&](const RowBlocks& tensor, auto quantise_block) {
+#pragma unroll 1
+    for (; next < tensor.count; next += static_cast<int>(gridDim.x)) {
+      // The first pass has just read V, so its last tiles may still be in L2.
+      const int index = tensor.count - 1 - next;
+      quantise_block(RowBlock::at(tensor, index), index);
+    }
+    next -= tensor.count;
+  };
+  for_own_blocks(params.v, [&](const RowBlock& tile, int index) {
     const UsedKeys used(params.use, tile, scratch.flags);
     quantise_values<kType>(params, tile, index, used, scratch.transposed);
-  } else if (index += params.k.count; index >= 0) {
-    const RowBlock tile = RowBlock::at(params.k, index);
+  });
+  for_own_blocks(params.k, [&](const RowBlock& tile, int index) {
     fetch_means(params, tile.batch, tile.head, scratch);
     const UsedKeys used(params.use, tile, scratch.flags);
     quantise_keys<kType>(params, tile, index, used, scratch.means, scratch.of_warps);
-  } else {
-    const RowBlock block = RowBlock::at(params.q, index + params.q.count);
+  });
+  for_own_blocks(params.q, [&](const RowBlock& block, int /*index*/) {
     fetch_means(params, block.batch, params.k_group.divide(block.head), scratch);
     quantise_queries<kType>(params, block, scratch.means);
-  }
+    __syncthreads();  // for the next block's means. K and V meet often enough by themselves.
+  });
 }
 
 }  // namespace
@@ -53,15 +62,10 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads, kCtasPerSm)
   __shared__ Scratch scratch;
   ptx::follow_previous_kernel();
   if (eight_bits_lost(params.fork_tickets_address)) return;
-  const int blocks = params.v.count + params.k.count + params.q.count;
-#pragma unroll 1
-  for (int i = static_cast<int>(blockIdx.x); i < blocks; i += static_cast<int>(gridDim.x)) {
-    if (params.dtype == DataType::kBf16) {
-      quantise_block<DataType::kBf16>(params, i, scratch);
-    } else {
-      quantise_block<DataType::kFp16>(params, i, scratch);
-    }
-    __syncthreads();  // the next block overwrites the scratch
+  if (params.dtype == DataType::kBf16) {
+    quantise_blocks<DataType::kBf16>(params, scratch);
+  } else {
+    quantise_blocks<DataType::kFp16>(params, scratch);
   }
 }
 

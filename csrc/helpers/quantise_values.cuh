@@ -64,8 +64,10 @@ __device__ __forceinline__ void quantise_values(const QuantiseParams& params, co
 
   uint4* out =
       ptx::global_pointer<uint4>(params.v_address) + int64_t{index} * TransposedTile::kChunks;
+  const int thread = warp * kWarpSize + ptx::fresh_lane_index();
 #pragma unroll
-  for (int i = static_cast<int>(threadIdx.x); i < TransposedTile::kChunks; i += kHelperThreads) {
+  for (int first = 0; first < TransposedTile::kChunks; first += kHelperThreads) {
+    const int i = first + thread;
     out[i] = transposed.chunk(i / TransposedTile::kRowChunks, i % TransposedTile::kRowChunks);
   }
 }

@@ -35,24 +35,25 @@ class UsedKeys {
 
  private:
   // Looks down a column of block_mask, for each query head that shares this head of keys.
+  // The threads take an entry each, so the first round nearly always settles it.
   static __device__ __forceinline__ bool any_block_keeps(const KeyUse& use, const RowBlock& tile,
                                                          int key) {
     const BlockMaskView& blocks = use.block_mask;
     const int group = use.q_heads / tile.heads();
     const auto* column =
         ptx::global_pointer<const uint8_t>(blocks.address) + tile.batch * blocks.batch_stride +
+        tile.head * group * blocks.head_stride +
         blocks.keys.divide(min(tile.first_row + key, blocks.last_key)) * blocks.key_stride;
+    const int entries = (blocks.head_stride == 0 ? 1 : group) * use.block_rows.value;
     bool keeps = false;
 #pragma unroll 1
-    for (int i = 0; i < (blocks.head_stride == 0 ? 1 : group); ++i) {
-      const auto* entries = column + (tile.head * group + i) * blocks.head_stride;
-#pragma unroll 1
-      for (int row = static_cast<int>(threadIdx.x); row < use.block_rows && !keeps;
-           row += kHelperThreads) {
-        keeps = entries[row * blocks.row_stride] != 0;
-      }
+    for (int first = 0; first < entries && !keeps; first += kHelperThreads) {
+      const int entry = min(first + static_cast<int>(threadIdx.x), entries - 1);
+      const int head = use.block_rows.divide(entry);
+      const int row = entry - head * use.block_rows.value;
+      keeps = __syncthreads_or(column[head * blocks.head_stride + row * blocks.row_stride]) != 0;
     }
-    return __syncthreads_or(keeps) != 0;
+    return keeps;
   }
 
   const bool (&flags_)[kKeyTile];

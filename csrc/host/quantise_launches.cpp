@@ -17,7 +17,7 @@ int64_t all_heads(const Problem& problem) {
 KeyUse LaunchBuilder::key_use() const {
   const BlockMaskView& blocks = problem_.block_mask;
   const int64_t rows = blocks.row_stride == 0 ? 1 : ceil_div(problem_.q_len, blocks.rows.value);
-  return {problem_.mask, blocks, narrow(problem_.q_heads), narrow(rows)};
+  return {problem_.mask, blocks, narrow(problem_.q_heads), Divisor(narrow(rows))};
 }
 
 ChannelParams LaunchBuilder::channel_params() const {

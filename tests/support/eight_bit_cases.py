@@ -87,6 +87,14 @@ def _blocks(draw, size, heads=(2, 2, 2)):
     return replace(structured(draw, q_len, kv_len, heads=heads), block_mask=kept, block_size=size)
 
 
+def _blocks_of_many_heads(draw):
+    """A column has more entries than a CTA has threads. Only the last keeps the second tile."""
+    kept = (draw.arange(3) == 0).repeat(130, 2, 1)
+    kept[-1, -1, 1] = True
+    inputs = structured(draw, 65, 3 * TILE, heads=(130, 1, 1))
+    return replace(inputs, block_mask=kept, block_size=(64, TILE))
+
+
 def _blocks_and_keys(draw):
     return replace(_blocks(draw, (128, 128)), attn_mask=draw.coin(1, 542, heads=0.8))
 
@@ -152,6 +160,7 @@ CASES = [
     *_in_both_types("blocks_64", _blocks, size=(64, 64)),
     *_in_both_types("blocks_256x128", _blocks, size=(256, 128)),
     *_in_both_types("blocks_grouped", _blocks, size=(128, 128), heads=(2, 1, 1)),
+    *_in_both_types("blocks_of_many_heads", _blocks_of_many_heads),
     *_in_both_types("blocks_and_keys", _blocks_and_keys),
     *_in_both_types("split", structured, q_len=70, kv_len=3000, tags=Tag.SPLIT),
     *_in_both_types("split_with_mask", _split_with_mask, tags=Tag.SPLIT),

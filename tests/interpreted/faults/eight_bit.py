@@ -25,7 +25,11 @@ def _constant(name, right, wrong):
 
 
 # In measure_channels and quantise, whose only bytes from global memory are the masks'.
-MASKS_IGNORED = replaced("masks_ignored", r"ld\.global\.u8\s+(%\w+)," + REST, r"mov.b16 \1, 1;")
+MASKS_IGNORED = replaced(
+    "masks_ignored",
+    r"ld\.global\.u8\s+(%\w+)," + REST,
+    lambda load: f"mov.b{16 if load[1].startswith('%rs') else 32} {load[1]}, 1;",
+)
 
 # In measure_channels.
 NAN_IS_MEASURED = replaced(
@@ -79,8 +83,8 @@ BLACKWELL = only(protocol.BLACKWELL, "no_wait_st")
 
 FINISH = [protocol.NO_WAIT_FOR_PREVIOUS_KERNEL, dropped("store", r"st\.global", UNWRITTEN)]
 MEASURE = [*FINISH, dropped("bar_sync", r"bar\.sync", RACE, UNWRITTEN, required_reasons=0)]
-# The threads meet after each block, so none is still reading the flags of the keys when they are
-# written.
+# The threads meet within each block, after they have read the flags of its keys. So none is still
+# reading them when the next are written.
 QUANTISE = allowing(MEASURE, no_bar_sync=2)
 
 CHOOSE = [
