@@ -40,9 +40,8 @@ def launch(
         # Each argument costs time.
         if pattern is None and not (tuning or prefers_eight_bits or pinned):
             return _forward(query, key, value, mask, causal, scale, with_lse)
-        rest = *(pattern or _NO_PATTERN), tuning, int(prefers_eight_bits), pinned
-        if prefers_eight_bits:
-            rest += least_density, tally
+        for_forks = (least_density, tally) if prefers_eight_bits else ()
+        rest = *(pattern or _NO_PATTERN), tuning, int(prefers_eight_bits), pinned, *for_forks
         return _forward(query, key, value, mask, causal, scale, with_lse, *rest)
     except (RuntimeError, ValueError) as error:
         if str(error).startswith(_OUT_OF_MEMORY):

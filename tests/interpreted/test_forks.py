@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from b200_attn._kernels import devices, launch, probes, table
 from tests.interpreted import sampling, test_mutants
 from tests.interpreted.checks import assert_same_bits, seed_of, sm_count_for
 from tests.interpreted.eight_bit import each_architecture
@@ -15,6 +16,7 @@ from tests.support.cases.case import BF16_128, TILE, Draw
 from tests.support.eight_bit_cases import structured
 from tests.support.forks import FORKS, thresholds
 from tests.support.interpreter import plan_inputs, run_inputs, run_plan
+from tests.support.plan import plan
 
 _MMA = r"wgmma\.mma_async|tcgen05\.mma"
 _PASSES = "measure_channels", "finish_channels", "quantise"
@@ -55,6 +57,31 @@ def test_every_row_of_a_long_index_counts(outcome):
     assert call.launches[1].kernel == "choose_precision"
     run_plan(replace(call, launches=call.launches[:2]), arch=90)
     assert call.tally.tolist() == _TALLIES[outcome]
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pytest.param(index, id=table.name(index))
+        for index, each in table.VARIANTS.items()
+        if each.precision == "8bit" and each.masking is not table.Masking.NONE
+    ],
+)
+def test_the_self_check_passes_on_each_side_of_a_fork(monkeypatch, index):
+    gpu, tallies = {"arch": table.KERNELS[index].arch, "sm_count": 4}, []
+
+    def interpret(*arguments):
+        call = plan(*arguments[:-1], **gpu)
+        run_plan(call, arch=gpu["arch"])
+        tallies.append(call.tally.tolist())
+        return call.out, call.lse, 0, call.kernel
+
+    monkeypatch.setattr(devices, "find_gpu", lambda device: devices.Gpu("interpreted", **gpu))
+    monkeypatch.setattr(launch, "_forward", interpret)
+    all_probes = probes.probes(torch.device("cpu"), table.VARIANTS[index])
+    results = [probes.run(each) for each in all_probes if each.least_density is not None]
+    assert all(result.passed for result in results), results
+    assert tallies == list(_TALLIES.values())
 
 
 class ForkTarget(Target):
