@@ -66,6 +66,9 @@ struct Instruction {
 inline constexpr uint32_t kSharedStart = 1024;
 inline constexpr int kSharedRankShift = 24;
 
+// The global address of a module's strings, which no host pointer reaches.
+inline constexpr uint64_t kStringsStart = uint64_t{1} << 55;
+
 struct Constant {
   Reg reg;
   uint64_t value = 0;
@@ -96,6 +99,7 @@ struct Kernel {
   std::vector<Constant> constants;
   std::vector<SpecialRegister> special_registers;
   std::vector<Parameter> parameters;
+  std::string strings;  // the module's, end to end; they serve only as the messages of assertions
   uint32_t row_count = 0;
   uint32_t parameter_bytes = 0;
   uint32_t local_bytes = 0;
@@ -103,6 +107,7 @@ struct Kernel {
   uint32_t cta_group = 0;  // of all its tcgen05 instructions; 0 if it has none
   bool uses_wgmma = false;
 
+  bool is_in_strings(uint64_t address) const { return address - kStringsStart < strings.size(); }
   // "line 12 `bar.sync 0;`"
   std::string quote(int line) const;
 };

@@ -1,4 +1,4 @@
-// Branches, exits, fences, and the instructions that manage a warp's resources.
+// Branches, exits, assertions, fences, and the instructions that manage a warp's resources.
 #include "launch.h"
 
 namespace ptx {
@@ -32,6 +32,38 @@ void decode_exit(Decoder& decoder) {
 
 void decode_trap(Decoder& decoder) {
   decoder.emit([](Warp&, Mask active) { fail("trap", "lanes ", Hex{active}, " trap"); });
+}
+
+Operand argument(const Operand& name) { return {.text = cat('[', name.text, ']')}; }
+
+void decode_st_param(Decoder& decoder) {
+  const Type type = decoder.take_type();
+  const Operand& address = decoder.next();
+  if (address.kind != Operand::kAddress) fail("unsupported", "an address");
+  const Reg to = decoder.destination(argument(address.parts[0]), type);
+  if (address.parts[0].offset != 0 || to.bits != type.total_bits()) {
+    fail("unsupported", "a store to a part of an argument");
+  }
+  decoder.emit_scalar(to, {decoder.source(type)},
+                      [](uint64_t value, uint64_t, uint64_t) { return value; });
+}
+
+// The system call __assertfail(message, file, line, function, size of a character).
+void decode_call(Decoder& decoder) {
+  decoder.take("uni");
+  if (decoder.next().text != "__assertfail") {
+    fail("unsupported", "a call of anything but __assertfail");
+  }
+  const Operand& list = decoder.next();
+  if (list.kind != Operand::kList || list.parts.size() != 5) fail("unsupported", "these arguments");
+  const Reg message = decoder.source(argument(list.parts[0]), kB64);
+  decoder.emit([=](Warp& warp, Mask active) {
+    const Kernel& kernel = warp.launch.kernel;
+    const int lane = first_lane(active);
+    const uint64_t address = warp.get(message, lane);
+    if (!kernel.is_in_strings(address)) fail("unsupported", "a message that is not a literal");
+    fail("assertion", "lane ", lane, " fails: ", &kernel.strings[address - kStringsStart]);
+  });
 }
 
 void decode_nanosleep(Decoder& decoder) {
@@ -157,6 +189,8 @@ void add_control_opcodes(OpcodeTable& table) {
   table["brx.idx"] = decode_brx;
   table["ret"] = table["exit"] = decode_exit;
   table["trap"] = decode_trap;
+  table["st.param"] = decode_st_param;
+  table["call"] = decode_call;
   table["nanosleep"] = decode_nanosleep;
   table["griddepcontrol"] = decode_griddepcontrol;
   table["fence"] = table["membar"] = decode_fence;

@@ -136,7 +136,7 @@ class Parser {
     } else if (token == ".version" || token == ".address_size" || token == ".file") {
       lexer_.skip_line();
     } else if (token == ".visible" || token == ".extern" || token == ".weak") {
-      lexer_.next();
+      if (lexer_.next() == ".extern" && lexer_.accept(".func")) lexer_.skip_past(";");
     } else if (token == ".section") {
       lexer_.skip_past("}");
     } else if (is_space(token)) {
@@ -165,10 +165,21 @@ class Parser {
     result.alignment = std::max(result.alignment, result.bytes);
     result.name = lexer_.next();
     if (lexer_.accept("[")) {
+      result.is_string = result.space == "global" && result.bytes == 1 && lexer_.peek() != "]";
       result.bytes *= lexer_.peek() == "]" ? 0 : lexer_.integer();
       lexer_.expect("]");
     }
+    if (result.is_string && lexer_.accept("=")) initialiser(result);
     module_.variables.push_back(result);
+  }
+
+  void initialiser(Variable& string) {
+    lexer_.expect("{");
+    do {
+      string.initialiser += static_cast<char>(lexer_.integer());
+    } while (lexer_.accept(","));
+    lexer_.expect("}");
+    if (string.initialiser.size() > string.bytes) fail("unsupported", "too long an initialiser");
   }
 
   void entry() {
@@ -201,6 +212,10 @@ class Parser {
         lexer_.skip_past(";");
       } else if (lexer_.peek() == ".reg" || lexer_.peek().starts_with(".reg.")) {
         registers(module_.scopes[scope]);
+      } else if (lexer_.accept(".param")) {
+        const int bits = type_bits(lexer_.next());
+        module_.scopes[scope].register_bits[cat('[', lexer_.next(), ']')] = bits;
+        lexer_.expect(";");
       } else if (is_space(lexer_.peek())) {
         variable();
         lexer_.expect(";");
@@ -255,6 +270,7 @@ class Parser {
   Operand operand() {
     if (lexer_.accept("{")) return {.kind = Operand::kVector, .parts = operands("}")};
     if (lexer_.accept("[")) return {.kind = Operand::kAddress, .parts = operands("]")};
+    if (lexer_.accept("(")) return {.kind = Operand::kList, .parts = operands(")")};
     Operand first = atom();
     if (lexer_.accept("|")) return {.kind = Operand::kPair, .parts = {first, atom()}};
     return first;

@@ -10,12 +10,12 @@
 namespace ptx {
 
 struct Operand {
-  enum Kind { kName, kNumber, kVector, kAddress, kPair };
+  enum Kind { kName, kNumber, kVector, kAddress, kPair, kList };
   Kind kind = kName;
   std::string text;            // a name or a literal
   bool negated = false;        // !p or -1
   int64_t offset = 0;          // name + offset
-  std::vector<Operand> parts;  // of {a, b}, [a, {b}] or a|b
+  std::vector<Operand> parts;  // of {a, b}, [a, {b}], a|b or (a, b)
 };
 
 struct Statement {
@@ -30,8 +30,9 @@ struct Statement {
 // Inline assembly repeats names in nested braces, so each pair of braces has its own.
 struct Scope {
   int parent = -1;
-  std::map<std::string, int> register_bits;  // a family %r<9> is listed as "%r<"
-  std::map<std::string, size_t> labels;      // to the index of the next statement
+  // A family %r<9> is listed as "%r<". A call's argument is a register too, listed as "[name]".
+  std::map<std::string, int> register_bits;
+  std::map<std::string, size_t> labels;  // to the index of the next statement
   std::map<std::string, std::vector<std::string>> branch_targets;
 };
 
@@ -39,7 +40,9 @@ struct Variable {
   std::string space;  // "param", "shared", "local", "global" or "const"
   std::string name;
   uint32_t alignment = 1;
-  uint32_t bytes = 0;  // 0 for an array of unknown size
+  uint32_t bytes = 0;       // 0 for an array of unknown size
+  bool is_string = false;   // a global array of bytes
+  std::string initialiser;  // of a string; the bytes after it are zero
 };
 
 struct Module {

@@ -59,6 +59,10 @@ Symbols::Symbols(const Module& module, Kernel& kernel)
       variables_[variable.name] = {.value = offset};
     } else if (variable.space == "local") {
       variables_[variable.name] = {.value = place(kernel.local_bytes, variable)};
+    } else if (variable.is_string) {
+      variables_[variable.name] = {.value = kStringsStart + kernel.strings.size()};
+      kernel.strings += variable.initialiser;
+      kernel.strings.append(variable.bytes - variable.initialiser.size(), '\0');
     } else if (variable.space == "shared" && variable.bytes > 0) {
       variables_[variable.name] = {{}, place(kernel.dynamic_shared_start, variable), true};
     }

@@ -46,6 +46,7 @@ Location Warp::locate(Space space, uint64_t address, uint32_t bytes, int lane, b
       return locate_unshared(space, launch.parameters.data(), launch.parameters.size(), address,
                              bytes);
     default:
+      if (launch.kernel.is_in_strings(address)) fail("unsupported", "an access to a global array");
       require_previous_grid_done(lane);
       return launch.memory.locate(address, bytes, for_writing);
   }
