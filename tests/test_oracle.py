@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support.cases import CASES, CASES_BY_NAME
+from tests.support.offsets import are_legal_offsets
 from tests.support.oracle import (
     assert_lse_close,
     assert_only_rounding_error,
@@ -135,3 +136,26 @@ def test_one_wrong_lse_fails_and_is_named(row, value):
     lse[0, 1, row] = value
     with pytest.raises(AssertionError, match=re.escape(f"the worst is [0, 1, {row}]")):
         assert_lse_close(lse, expected)
+
+
+@pytest.mark.parametrize(
+    "offsets",
+    [[], [0, 4, 10], [3, 3, 7], [10], [0, 4, 0, 0], [0, 10, -1, 0, -1], [-1, 0], [0, 0]],
+    ids=str,
+)
+def test_legal_offsets(offsets):
+    assert are_legal_offsets(offsets, total=10)
+
+
+@pytest.mark.parametrize(
+    "offsets",
+    [[0, 5, 4], [0, 11], [0, 11, -1], [-2], [0, 4, -2], [-1, 4], [0, 4, 0, 4], [0, 4, -1, 10]],
+    ids=str,
+)
+def test_illegal_offsets(offsets):
+    assert not are_legal_offsets(offsets, total=10)
+
+
+def test_offsets_into_no_rows():
+    assert are_legal_offsets([0, 0, -1], total=0)
+    assert not are_legal_offsets([0, 1], total=0)
