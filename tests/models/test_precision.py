@@ -16,6 +16,7 @@ import b200_attn
 from b200_attn import patch
 from b200_attn.integrations import comfyui, diffusers, diffusers_hunyuan_video15, ltx, xdit
 from b200_attn.integrations import transformers as transformers_integration
+from tests.host.test_released import PRECISIONS, SECOND, unpickle
 from tests.support import denoisers
 from tests.support.tensors import normal
 
@@ -46,14 +47,14 @@ def with_diffusers(return_lse=False, **options):
     return lambda x: dispatch_attention_fn(*[x[:, :, None]] * 3, **more)
 
 
-def with_hunyuan_processor(**options):
+def with_hunyuan_processor(processor=None, **options):
     layer = DiffusersAttention(
         128,
         heads=1,
         dim_head=128,
         added_kv_proj_dim=128,
         context_pre_only=False,
-        processor=diffusers_hunyuan_video15.Processor(**options),
+        processor=processor or diffusers_hunyuan_video15.Processor(**options),
     ).bfloat16()
     return lambda x: layer(x, x, torch.ones(1, 66))
 
@@ -158,6 +159,14 @@ def test_two_models_can_differ(ran):
 def test_ltx_s_callable_takes_it_and_a_pickled_layer_keeps_it(ran):
     assert ran(lambda x: ltx.attention(x, x, x, 1, precision=EIGHT)) == [EIGHT]
     assert ran(pickle.loads(pickle.dumps(with_ltx(precision=EIGHT)))) == [EIGHT]
+
+
+@pytest.mark.parametrize("setting", PRECISIONS)
+def test_a_release_s_pickle_of_hunyuan_video_15_s_processor(ran, setting):
+    function = with_hunyuan_processor(unpickle("hunyuan_video15", SECOND)[setting])
+    assert ran(function) == [PRECISIONS[setting]]
+    with patch(precision=EIGHT):
+        assert ran(function) == [setting or EIGHT]
 
 
 def test_hunyuan_video_15_s_install_hands_it_to_the_blocks(ran, pinned_gpu):
