@@ -45,11 +45,14 @@ def replace_file(source: str | Path, target: str | Path) -> None:
 
 class BuildWithNinja(build_ext):
     def run(self) -> None:
-        kernels = [kernel for arch in selected_architectures() for kernel in kernels_of(arch)]
+        for_tests = bool(self.inplace) and PLANNER.is_dir()
+        kernels = [
+            kernel for arch in selected_architectures() for kernel in kernels_of(arch, for_tests)
+        ]
         library = BUILD / sysconfig.get_config_var("SOABI") / "_C.so"
         libraries = {library: sorted(Path("csrc/bindings").glob("*.cpp"))}
         planner = library.with_name("_planner.so")
-        if self.inplace and PLANNER.is_dir():
+        if for_tests:
             libraries[planner] = [*sorted(PLANNER.glob("*.cpp")), Path("csrc/bindings/buffers.cpp")]
         embedding = BUILD / "host" / "cubins.cpp"
         manifest = BUILD / "build.ninja"
@@ -64,7 +67,7 @@ class BuildWithNinja(build_ext):
             in_source = self.get_ext_filename("b200_attn._C")
             for target in (self.get_ext_fullpath("b200_attn._C"), in_source):
                 replace_file(library, target)
-            if planner in libraries:
+            if for_tests:
                 replace_file(planner, self.get_ext_filename("tests.support._planner"))
 
 

@@ -1,8 +1,7 @@
 """Exact attention for NVIDIA Blackwell and Hopper GPUs, in place of PyTorch's SDPA."""
 
-from b200_attn import masks
+from b200_attn import _compat, masks  # noqa: F401  (stored files need _compat's names)
 from b200_attn._arguments import InvalidArgument
-from b200_attn._export import keep_in_export
 from b200_attn._functional import (
     Explanation,
     attention,
@@ -10,13 +9,13 @@ from b200_attn._functional import (
     attention_with_lse,
     explain,
     sdpa,
-    stats,
 )
-from b200_attn._patch import Patch, patch, unpatch
-from b200_attn._stats import Row, Stats
+from b200_attn._patch.claims import Patch, patch, unpatch
+from b200_attn._scope import keep_in_export
+from b200_attn._stats import Row, Stats, stats
 from b200_attn._strict import UnsupportedAttention, strict
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Explanation",

@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from b200_attn import _precision
+from b200_attn import _scope
 from b200_attn._cli import bench, check, run, tune
 from b200_attn._kernels import devices, table
 
@@ -47,9 +47,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     run_parser.add_argument(
         "--precision",
-        choices=_precision.NAMES,
-        default=_precision.EXACT,
-        help="of the patch; 8bit is faster and far less accurate (default: exact)",
+        choices=_scope.PRECISIONS,
+        help="of the patch; 8bit is faster and far less accurate (default: as the program says)",
     )
     run_parser.add_argument(
         "-m", dest="is_module", action="store_true", help="PROGRAM is a module, and not a script"
@@ -88,8 +87,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench_parser.add_argument(
         "--precision",
-        choices=_precision.NAMES,
-        default=_precision.EXACT,
+        choices=_scope.PRECISIONS,
+        default=_scope.EXACT,
         help="with 8bit, the exact call is one of the other contenders (default: exact)",
     )
     masking = bench_parser.add_mutually_exclusive_group()

@@ -1,15 +1,28 @@
 """SDPA's rules for its arguments: autocast, dtypes, broadcasting and grouped heads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from b200_attn import _torch
 from b200_attn._tracing import known
+
+Holds = Callable[[Any], bool]  # decides a comparison of sizes: `bool`, or `known` for symbols
 
 
 class InvalidArgument(ValueError, RuntimeError):
     """The arguments do not fit each other. Also a RuntimeError, which is what SDPA raises."""
+
+
+def require_values(holds: Tensor, message: str) -> None:
+    """Raises unless the one bool is true. A GPU is not waited for, and fails an assertion."""
+    if holds.is_cpu and not torch.compiler.is_compiling():
+        if not holds:
+            raise InvalidArgument(message)
+    else:
+        _torch.assert_async(holds, message)
 
 
 def is_causal_bias(mask: object) -> bool:
@@ -85,7 +98,9 @@ def check_types(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) 
             raise InvalidArgument(f"attn_mask is on device {mask.device}, but query is on {device}")
 
 
-def check_shapes(query: torch.Size, key: torch.Size, value: torch.Size, enable_gqa: bool) -> None:
+def check_shapes(
+    query: torch.Size, key: torch.Size, value: torch.Size, enable_gqa: bool, holds: Holds = known
+) -> None:
     """Raises unless the last two dimensions agree. `leading_shape` checks the others."""
     min_rank = 3 if enable_gqa else 2
     for name, shape in (("query", query), ("key", key), ("value", value)):
@@ -93,19 +108,22 @@ def check_shapes(query: torch.Size, key: torch.Size, value: torch.Size, enable_g
             raise InvalidArgument(f"{name} {list(shape)} must have at least {min_rank} dimensions")
     if key[-1] != query[-1]:
         raise InvalidArgument(f"key {list(key)} must have the head size of query {list(query)}")
-    if known(value[-2] != key[-2]):
+    if holds(value[-2] != key[-2]):
         raise InvalidArgument(f"value {list(value)} must have the length of key {list(key)}")
 
 
-def check_mask_shape(mask: torch.Size, scores: list[int], is_traced: bool) -> None:
-    holds = known if is_traced else bool
+def check_mask_shape(mask: torch.Size, scores: list[int], holds: Holds = known) -> None:
     for dim in range(-len(mask), 0):
         if -dim > len(scores) or (holds(mask[dim] != 1) and holds(mask[dim] != scores[dim])):
             raise InvalidArgument(f"attn_mask {list(mask)} does not broadcast to {scores}")
 
 
 def leading_shape(
-    query: Sequence[int], key: Sequence[int], value: Sequence[int], enable_gqa: bool
+    query: Sequence[int],
+    key: Sequence[int],
+    value: Sequence[int],
+    enable_gqa: bool,
+    holds: Holds = known,
 ) -> list[int]:
     """The output's sizes ahead of its last two dimensions. Raises if there are none that fit."""
     leading = list(query[:-2])
@@ -119,9 +137,9 @@ def leading_shape(
             sizes[-1] = query[-3]
         leading = [1] * (len(sizes) - len(leading)) + leading
         for dim in range(-len(sizes), 0):
-            if known(leading[dim] == 1):
+            if holds(leading[dim] == 1):
                 leading[dim] = sizes[dim]
-            elif known(sizes[dim] != leading[dim]) and known(sizes[dim] != 1):
+            elif holds(sizes[dim] != leading[dim]) and holds(sizes[dim] != 1):
                 hint = "; grouped heads need enable_gqa=True" if dim == -1 else ""
                 raise InvalidArgument(
                     f"the batch and heads of {name} {list(shape)} do not broadcast with those of "

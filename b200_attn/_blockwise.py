@@ -46,7 +46,7 @@ def attention(
     if scale is None:
         scale = 1 / math.sqrt(max(query.size(-1), 1))
     if mask is not None:
-        _arguments.check_mask_shape(mask.shape, [*leading, q_len, kv_len], is_traced=True)
+        _arguments.check_mask_shape(mask.shape, [*leading, q_len, kv_len])
         mask = torch.atleast_2d(mask)
     if block_mask is not None:
         scores = [*leading, q_len, kv_len]

@@ -1,18 +1,16 @@
-"""The public attention functions, and those that say what becomes of their calls."""
+"""The public attention functions, and the one that says what becomes of their calls."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from b200_attn import _arguments, _pattern, _precision, _stats
-from b200_attn._kernels import choice, devices, self_check, table
-from b200_attn._patch import hints, replacement
-from b200_attn._routing import modes, router
-from b200_attn._routing.call import Call
-from b200_attn._tracing import always, outside_graph
+from b200_attn import _arguments, _scope, _torch
+from b200_attn._core import fallback, router, rules
+from b200_attn._core.call import Call
+from b200_attn._kernels import table
+from b200_attn._patch import hook
+from b200_attn._tracing import outside_graph
 
 
 # The default of dropout_p is an int: a float makes torch.compile(dynamic=True) trace a model twice.
@@ -41,15 +39,8 @@ def attention(
     `precision="8bit"` allows products in 8 bits, which are faster and far less accurate. Where they
     would not pay or are not served, the exact kernel runs. No patch changes this argument.
     """
-    if precision != "exact":
-        precision = _precision.check(precision)
-    arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
-    if block_mask is None:
-        return router.attend_plainly(arguments, False, precision)[0]
-    call = Call(*arguments)
-    call.precision = precision
-    call.add_block_mask(block_mask, block_size)
-    return router.attend(call, with_lse=False)[0]
+    call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    return router.attend(_with_options(call, block_mask, block_size, precision), False)[0]
 
 
 def attention_with_lse(
@@ -70,18 +61,20 @@ def attention_with_lse(
 
     A row with no keys gives zeros and -inf. The fallback's memory is linear in the length too.
     """
-    if precision != "exact":
-        precision = _precision.check(precision)
-    arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
-    if block_mask is None:
-        out, lse = router.attend_plainly(arguments, True, precision)
-    else:
-        call = Call(*arguments)
-        call.precision = precision
-        call.add_block_mask(block_mask, block_size)
-        out, lse = router.attend(call, with_lse=True)
+    call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    out, lse = router.attend(_with_options(call, block_mask, block_size, precision), True)
     assert lse is not None
     return out, lse
+
+
+def _with_options(
+    call: Call, block_mask: Tensor | None, block_size: int | tuple[int, int], precision: str
+) -> Call:
+    if precision != _scope.EXACT:
+        call.precision = _scope.check(precision)
+    if block_mask is not None:
+        call.add_block_mask(block_mask, block_size)
+    return call
 
 
 def attention_varlen(
@@ -105,11 +98,11 @@ def attention_varlen(
 
     Returns the output, or with `return_lse` also the log-sum-exp: float32 [H, total_q]. A row with
     no keys, or in no sequence, gives zeros and -inf.
+
+    Offsets that are out of order or out of range are an error, which on a GPU is a failed
+    device-side assertion. An unused tail of zeros, of -1 or of the last offset is legal.
     """
-    _pattern.check_packed(query, key, value, cu_seq_q, cu_seq_k)
-    query, key, value = (each.unsqueeze(0).transpose(1, 2) for each in (query, key, value))
-    call = Call(query, key, value, None, 0, is_causal, scale, enable_gqa=True)
-    call.add_offsets(cu_seq_q, cu_seq_k)
+    call = Call.packed((query, key, value), (cu_seq_q, cu_seq_k), is_causal, scale)
     out, lse = router.attend(call, with_lse=return_lse)
     out = out.squeeze(0).transpose(0, 1)
     if not return_lse:
@@ -133,10 +126,20 @@ def sdpa(
 
     Unlike `attention` it leaves a call to SDPA where that is faster, never warns of a fallback,
     gives the output SDPA's layout, and shows the call to function modes as one of SDPA. Its
-    precision is that of the patch that covers the call, and exact if there is none.
+    precision is that of the patches that cover the call, and exact if they name none.
     """
     args = query, key, value, attn_mask, dropout_p, is_causal
-    return modes.drop_in(args, {"scale": scale, "enable_gqa": enable_gqa})
+    out = sdpa_if_served(*args, scale=scale, enable_gqa=enable_gqa)
+    return fallback.compute(Call(*args, scale, enable_gqa), False)[0] if out is None else out
+
+
+def sdpa_if_served(*args: Any, **kwargs: Any) -> Tensor | None:
+    """`sdpa`, for a host with a fallback of its own: a declined call is counted, and gives None."""
+    if _torch.count_function_modes():  # one may change what the call means, so they come first
+        outside_graph(hook.install)
+        return _scope.call_under(_scope.serving(), _torch.sdpa, *args, **kwargs)
+    results = router.attend_if_faster(Call(*args, **kwargs), _scope.in_force(), as_sdpa=True)
+    return None if results is None else results[0]
 
 
 @dataclass(frozen=True)
@@ -172,55 +175,18 @@ def explain(
     """What `attention` would do with these arguments. The result is true if a kernel serves.
 
     With `patched`, what `sdpa` would do, and so SDPA under `patch`: at 8 bits if either `precision`
-    or a patch that covers this call asks for them. `record` is for a caller with a fallback of its
-    own: a declined call is counted in `stats`, and raises inside `strict`.
+    or the patches that cover this call ask for them. `record` is for a caller with a fallback of
+    its own: a declined call is counted in `stats`, and raises inside `strict`.
     """
-    precision = _precision.check(precision)
     if patched and block_mask is not None:
         raise _arguments.InvalidArgument("block_mask cannot go with patched: SDPA takes none")
     call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    call.precision = precision
-    if block_mask is not None:
-        call.add_block_mask(block_mask, block_size)
-    if (reason := router.foresee(call, as_drop_in=patched)) is not None:
-        if record:
-            router.record_declined(call, reason)
-        return Explanation(None, reason)
-    # A graph may meet any length, and is told the kernel of a long call.
-    sizes = () if call.is_traced else _sizes(call)
-    is_causal = always(call.is_causal) if call.is_traced else call.is_causal
-    kernel = outside_graph(_name_kernel, call.device, call.needs(), is_causal, call.wish(), *sizes)
-    return Explanation(kernel, None)
-
-
-def _sizes(call: Call) -> tuple[int, int, int, int]:
-    """The number of queries, and then the fields of a `table.Workload` after its first."""
-    heads = call.leading[-1] if call.leading else 1
-    group = max(heads // max(*call.kv_heads(), 1), 1)
-    return call.query_shape[-2], math.prod(call.leading), call.key_shape[-2], group
-
-
-def _name_kernel(
-    device: torch.device,
-    needs: table.Needs,
-    is_causal: bool,
-    wish_fields: tuple[object, ...] | None,
-    q_len: int = 0,
-    *workload_fields: int,
-) -> str:
-    gpu = devices.supported_gpu(device)
-    tuning = choice.preferred(gpu, needs[0])
-    workload = table.Workload(gpu.sm_count, *workload_fields) if workload_fields else None
-    wish = self_check.allowed_wish(device, needs, wish_fields)
-    return table.name(table.choose(gpu.arch, needs, tuning, is_causal, q_len, workload, wish))
-
-
-def stats(*, reset: bool = False) -> _stats.Stats:
-    """The calls served and declined in this process. With `reset`, counting then starts afresh.
-
-    If there has been no call, the result prints why that might be, and what to try. Once a masked
-    call has been given 8 bits, this waits for its GPU, which alone knows what kernel ran.
-    """
-    replacement.warn_if_bypassed()
-    counted = _stats.snapshot(reset)
-    return counted if counted.rows else _stats.Stats((), hints.for_no_calls())
+    _with_options(call, block_mask, block_size, precision).if_faster = patched
+    if patched and call.precision == _scope.EXACT:
+        call.precision = rules.precision(_scope.in_force())
+    if not isinstance(outcome := router.foresee(call), str):
+        return Explanation(outside_graph(table.name, outcome), None)
+    if record:
+        has_sizes = call.foreign_reason is None and not call.is_traced
+        outside_graph(fallback.report, call.signature() if has_sizes else None, outcome)
+    return Explanation(None, outcome)

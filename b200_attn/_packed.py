@@ -1,19 +1,40 @@
 """Packed sequences in plain torch, one at a time. Unlike the kernels it reads the offsets."""
 
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from b200_attn import _blockwise, _pattern
+from b200_attn import _arguments, _blockwise, _pattern
+
+
+def _require_order(name: str, offsets: Tensor, tensor_name: str, total: int) -> None:
+    """The rule of csrc/helpers/list_sequences.cu: the first offset that falls begins the tail."""
+    previous = torch.cat([offsets.new_zeros(1), offsets[:-1]])
+    has_fallen = (offsets < previous).cummax(0).values
+    _arguments.require_values(
+        torch.where(has_fallen, (offsets == 0) | (offsets == -1), offsets <= total).all(),
+        f"{name} must be in order and within the {total} rows of {tensor_name}, but for a tail of "
+        "0 or -1",
+    )
+
+
+def assert_offsets(pattern: _pattern.Pattern, query: Tensor, key: Tensor) -> None:
+    """It checks them where they lie, if there are any."""
+    if pattern.cu_seq_q is not None and pattern.cu_seq_k is not None:
+        _require_order("cu_seq_q", pattern.cu_seq_q, "query", query.size(2))
+        _require_order("cu_seq_k", pattern.cu_seq_k, "key", key.size(2))
 
 
 def bounds(
     cu_seq_q: Tensor, cu_seq_k: Tensor, total_q: int, total_k: int
 ) -> tuple[list[int], list[int]]:
-    """The offsets, made safe as csrc/helpers/list_sequences.cu makes them."""
-    q_bounds = list(accumulate(cu_seq_q.clamp(0, total_q).tolist(), max))
-    return q_bounds, cu_seq_k.clamp(0, total_k).tolist()
+    """The offsets, checked on the host, with an unused tail made to repeat the last one."""
+    cu_seq_q, cu_seq_k = cu_seq_q.cpu(), cu_seq_k.cpu()
+    _require_order("cu_seq_q", cu_seq_q, "query", total_q)
+    _require_order("cu_seq_k", cu_seq_k, "key", total_k)
+    q_bounds, kv_bounds = (each.clamp(min=0).cummax(0).values for each in (cu_seq_q, cu_seq_k))
+    return q_bounds.tolist(), kv_bounds.tolist()
 
 
 def attention(
@@ -51,7 +72,6 @@ def attention(
 
 def _cut(tensor: Tensor, offsets: list[int]) -> list[Tensor]:
     """The rows before the first offset, between each two, and after the last."""
-    spans = list(pairwise([0, *offsets, tensor.size(2)]))
-    if offsets == sorted(offsets):  # the gradient of every slice would be as large as the tensor
-        return list(tensor.split([end - begin for begin, end in spans], dim=2))
-    return [tensor[:, :, begin:end] for begin, end in spans]
+    spans = pairwise([0, *offsets, tensor.size(2)])
+    # The gradient of every slice would be as large as the tensor.
+    return list(tensor.split([end - begin for begin, end in spans], dim=2))

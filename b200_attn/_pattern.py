@@ -18,7 +18,7 @@ _MAX_BLOCK_SIZE = 2**30
 
 
 class Pattern(NamedTuple):
-    """The last arguments of the C++ op, in its order. An ordinary call has no `Pattern`."""
+    """The op's arguments after SDPA's, in its order. An ordinary call has no `Pattern`."""
 
     lower_right: bool = False  # where the diagonal lies, if the call is causal
     block_mask: Tensor | None = None
@@ -27,6 +27,9 @@ class Pattern(NamedTuple):
     # With these, sequences are packed along the rows of [1, H, total, D] tensors.
     cu_seq_q: Tensor | None = None
     cu_seq_k: Tensor | None = None
+
+
+PLAIN = Pattern()
 
 
 def in_words(pattern: Pattern) -> str:

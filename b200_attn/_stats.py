@@ -2,20 +2,27 @@
 
 import threading
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
-from b200_attn._kernels import table, tallies
+from b200_attn import _scope, _text
+from b200_attn._kernels import table
 
 # Lengths that vary from call to call must not grow the table without bound.
 _MAX_ROWS = 1000
+_NO_CALLS = 'No call has been counted. "Troubleshooting" in docs/models.md lists the causes.'
+# Only the GPU knows how much a mask keeps, and so which kernel such a call has run.
+_FORKS: dict[str | None, str] = {
+    table.name(index): f"{table.name(index)} (8 bits, or exact if too sparse)"
+    for index, variant in table.VARIANTS.items()
+    if variant.precision == _scope.EIGHT_BIT and variant.masking is not table.Masking.NONE
+}
 
 # The shapes of query and key, the dtype, whether the call is causal, whether it has an attn_mask,
 # and its pattern in words.
 Signature = tuple[torch.Size, torch.Size, torch.dtype, bool, bool, str]
-# The index of the kernel that served a call, the reason for declining it, or a fork's tally.
-Fate = int | str | tallies.Tally
+Fate = int | str  # the index of the kernel that served a call, or the reason for declining it
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,6 @@ class Stats:
     """A snapshot of the counters. It prints as a table."""
 
     rows: tuple[Row, ...]
-    _hints: tuple[str, ...] = field(default=(), compare=False)  # why there may be no rows
 
     @property
     def served(self) -> int:
@@ -71,27 +77,19 @@ class Stats:
             f"b200_attn: {self.served} served, {self.declined} declined, "
             f"{self.copies} copies of q, k or v"
         )
-        if self._hints:
-            hints = (f"- {hint}" for hint in self._hints)
-            return "\n".join([summary, "No call has been counted. What may be the cause:", *hints])
         if not self.rows:
-            return summary
-        width = max(len("query x key"), *(len(row.shape) for row in self.rows))
-        lines = [summary, f"{'query x key':<{width}}  served  declined  copies  kernel or reason"]
+            return f"{summary}\n{_NO_CALLS}"
+        lines = [("query x key", "served", "declined", "copies", "kernel or reason")]
         for row in self.rows:
             served, declined = (row.calls, 0) if row.kernel else (0, row.calls)
-            lines.append(
-                f"{row.shape:<{width}}  {served:>6}  {declined:>8}  {row.copies:>6}  "
-                f"{row.kernel or row.reason}"
-            )
-        return "\n".join(lines)
+            fate = _FORKS.get(row.kernel, row.kernel or row.reason or "")
+            lines.append((row.shape, str(served), str(declined), str(row.copies), fate))
+        return "\n".join([summary, *_text.columns(lines, "<>>><")])
 
 
 _lock = threading.Lock()
 # [calls, copies]. Names are worked out when the table is read, to keep that work from the calls.
 _counts: dict[tuple[Signature | None, Fate], list[int]] = {}
-# Every tally that a fork has used, and what it held at the last reset.
-_runs_at_reset: dict[tallies.Tally, tallies.Runs] = {}
 
 
 def count(signature: Signature | None, fate: Fate, copies: int = 0) -> None:
@@ -104,41 +102,16 @@ def count(signature: Signature | None, fate: Fate, copies: int = 0) -> None:
         counts[1] += copies
 
 
-def count_fork(signature: Signature, tally: tallies.Tally, copies: int) -> None:
+def stats(*, reset: bool = False) -> Stats:
+    """The calls served and declined in this process. With `reset`, counting then starts afresh."""
     with _lock:
-        _runs_at_reset.setdefault(tally, tallies.Runs())
-    count(None if tally.is_shared else signature, tally, copies)
-
-
-def snapshot(reset: bool) -> Stats:
-    with _lock:
-        used_tallies = list(_runs_at_reset)
-    readings = tallies.read(used_tallies)  # it may wait, and must not hold up the calls
-    with _lock:
-        runs = {tally: now.since(_runs_at_reset[tally]) for tally, now in readings.items()}
-        rows = _rows(runs)
+        rows = [_row(*key, *counts) for key, counts in _counts.items()]
         if reset:
             _counts.clear()
-            _runs_at_reset.update(readings)
     return Stats(tuple(sorted(rows, key=lambda row: (row.kernel is None, -row.calls))))
 
 
-def _rows(runs: dict[tallies.Tally, tallies.Runs]) -> list[Row]:
-    """The counts, with those of each tally divided between its two kernels."""
-    calls: Counter[tuple[Signature | None, int | str]] = Counter()
-    copies = calls.copy()
-    for (signature, fate), counts in _counts.items():
-        for totals, count in zip((calls, copies), counts, strict=True):
-            if isinstance(fate, tallies.Tally):
-                exact = runs.get(fate, tallies.Runs()).exact_part_of(count)
-                totals[signature, fate.eight_bit_kernel] += count - exact
-                totals[signature, fate.exact_kernel] += exact
-            else:
-                totals[signature, fate] += count
-    return [_row(*key, calls[key], copies[key]) for key in calls if calls[key] or copies[key]]
-
-
-def _row(signature: Signature | None, fate: int | str, calls: int, copies: int) -> Row:
+def _row(signature: Signature | None, fate: Fate, calls: int, copies: int) -> Row:
     if isinstance(fate, str):
         return Row(_describe(signature), calls, copies, kernel=None, reason=fate)
     return Row(_describe(signature), calls, copies, kernel=table.name(fate), reason=None)

@@ -1,6 +1,5 @@
 """Helpers for code that torch.compile or torch.export may trace, where sizes are symbols."""
 
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,15 +15,6 @@ def outside_graph(function: Callable[..., _Result], *args: object) -> _Result:
     from b200_attn import _compiler
 
     return _compiler.call_for_real(function, *args)
-
-
-def uncompiled(function: Callable[..., _Result], *args: object) -> _Result:
-    """Calls a function from eager code, hidden from a compiler that resumes after a graph break."""
-    if "torch._dynamo" not in sys.modules:
-        return function(*args)
-    from b200_attn import _compiler
-
-    return _compiler.call_uncompiled(function, *args)
 
 
 def always(condition: Any) -> bool:

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from b200_attn._arguments import InvalidArgument
+from b200_attn._arguments import InvalidArgument, require_values
 from b200_attn._pattern import count_blocks
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = ["SlidingTiles", "from_flex", "from_indices", "sliding_tiles"]
 
 _SCORES_PER_CHUNK = 2**24
+_NO_LENGTHS = "flex_mask does not say how many keys there are. Build it with the real seq_lengths."
 
 
 def from_indices(
@@ -31,8 +32,10 @@ def from_indices(
     """The mask [..., query blocks, key_blocks] that keeps the listed blocks. No host sync.
 
     Each row of `indices`, [..., query blocks, any width], lists blocks of keys, and `counts`,
-    [..., query blocks], says how many of them count. The others are ignored, and so is an index
-    out of range. FlashAttention-4 has a second pair of lists. The blocks of both are kept whole.
+    [..., query blocks], says how many of them count. The others are ignored, and so is a negative
+    index. One past the last block is an error, which on a GPU is a failed device-side assertion.
+
+    FlashAttention-4 has a second pair of lists. The blocks of both are kept whole.
     """
     if not isinstance(key_blocks, (int, Integral, torch.SymInt)):
         raise TypeError(f"key_blocks must be an int, not {type(key_blocks).__name__}")
@@ -67,17 +70,24 @@ def _listed(prefix: str, indices: Tensor, counts: Tensor, key_blocks: int) -> Te
             f"{prefix}indices {list(indices.shape)} must be [..., query blocks, width], and "
             f"{prefix}counts {list(counts.shape)} the same without the last dimension"
         )
-    is_counted = torch.arange(indices.size(-1), device=indices.device) < counts.unsqueeze(-1)
+    is_counted = _is_counted(indices, counts)
+    is_past_the_end = is_counted & (indices >= key_blocks)
+    require_values(~is_past_the_end.any(), f"{prefix}indices has a block past the last of the keys")
     # What is ignored goes to a spare column.
-    columns = indices.where(is_counted & (indices >= 0) & (indices < key_blocks), key_blocks)
+    columns = indices.where(is_counted & (indices >= 0) & ~is_past_the_end, key_blocks)
     kept = indices.new_zeros(*counts.shape, key_blocks + 1, dtype=torch.bool)
     return kept.scatter_(-1, columns.long(), True)[..., :key_blocks]
+
+
+def _is_counted(indices: Tensor, counts: Tensor) -> Tensor:
+    return torch.arange(indices.size(-1), device=indices.device) < counts.unsqueeze(-1)
 
 
 def from_flex(flex_mask: "BlockMask") -> Tensor:
     """The mask that means the same as FlexAttention's. Its `block_size` is `flex_mask.BLOCK_SIZE`.
 
-    Raises if `mask_mod` keeps only a part of some block. Finding that out waits for the GPU.
+    Raises if `mask_mod` keeps only a part of some block, or if the mask does not say all that it
+    means. Finding that out waits for the GPU.
     """
     from torch.nn.attention.flex_attention import BlockMask  # it loads the compiler
 
@@ -85,11 +95,19 @@ def from_flex(flex_mask: "BlockMask") -> Tensor:
         raise TypeError(f"flex_mask must be a BlockMask, not {type(flex_mask).__name__}")
     query_blocks, key_blocks = map(count_blocks, flex_mask.seq_lengths, flex_mask.BLOCK_SIZE)
 
+    # Given no lengths, FlexAttention takes the width of the lists for the number of key blocks. A
+    # result of one column would then broadcast over all the keys.
+    if key_blocks == flex_mask.kv_indices.size(-1) == 1 and flex_mask.q_indices is None:
+        raise InvalidArgument(_NO_LENGTHS)
+
     def as_4d_mask(indices: Tensor, counts: Tensor) -> Tensor:
+        if ((indices >= key_blocks) & _is_counted(indices, counts)).any():
+            raise InvalidArgument(_NO_LENGTHS)
         mask = from_indices(indices, counts, key_blocks)[..., :query_blocks, :]
         return mask[(None,) * (4 - mask.dim())]
 
     kept = as_4d_mask(flex_mask.kv_indices, flex_mask.kv_num_blocks)
+    _check_broadcasting(flex_mask, kept)
     partial_blocks = kept.nonzero()
     block_scores = math.prod(map(min, flex_mask.seq_lengths, flex_mask.BLOCK_SIZE))
     chunk = max(1, _SCORES_PER_CHUNK // max(1, block_scores))
@@ -106,6 +124,35 @@ def from_flex(flex_mask: "BlockMask") -> Tensor:
     if flex_mask.full_kv_indices is None or flex_mask.full_kv_num_blocks is None:
         return kept
     return kept | as_4d_mask(flex_mask.full_kv_indices, flex_mask.full_kv_num_blocks)
+
+
+def _check_broadcasting(flex_mask: "BlockMask", kept: Tensor) -> None:
+    """A size of 1 may stand for any batch, or any heads. `mask_mod` must not tell them apart."""
+    indices = list(torch.zeros(4, dtype=torch.int64, device=kept.device))
+    for dim, (what, size) in enumerate((("batch", "B"), ("head", "H"))):
+        if kept.size(dim) == 1:
+            indices[dim] = _unreadable(
+                indices[dim],
+                f"flex_mask has blocks for {size}=1 or {size}=None, but its mask_mod reads the "
+                f"{what} index. Build it with the real {size}, or if that is 1, do not read it.",
+            )
+    flex_mask.mask_mod(*indices)
+
+
+def _unreadable(tensor: Tensor, complaint: str) -> Tensor:
+    """It lends its dtype, device and shape, and raises if its value is used."""
+
+    class Unreadable(Tensor):
+        @classmethod
+        def __torch_function__(
+            cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            name = getattr(func, "__name__", "")
+            if not (name == "__get__" or name.startswith("new_") or name.endswith("_like")):
+                raise InvalidArgument(complaint)
+            return func(*(tensor if type(each) is cls else each for each in args), **(kwargs or {}))
+
+    return tensor.as_subclass(Unreadable)
 
 
 def _evaluate_mask_mod(flex_mask: "BlockMask", blocks: Tensor) -> Tensor:

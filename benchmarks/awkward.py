@@ -11,7 +11,10 @@ from tests.support.gpu import normal
 from tests.support.oracle import Inputs
 
 _KEY_FILLS = ("keys, bool", "keys, -inf", "keys, -10000", "keys, lowest")
-_DENSE = ("dense, bool", "dense padding, bool", "dense padding, lowest", "bias", "bias per head")
+_DENSE = (
+    *("dense, bool", "dense padding, bool", "dense padding, lowest", "bias", "bias per head"),
+    *("dense padding per head, bool", "dense padding per head, lowest"),
+)
 MASKS = (*_KEY_FILLS, *_DENSE)
 _QUERY_GAINS = {"q x 3": 3, "q x 12": 12, "q x 30": 30}
 SCORES = (*_QUERY_GAINS, "sink", "mean")
@@ -75,7 +78,8 @@ class Awkward:
             keep[..., 0] = True
             return keep
         keep = torch.arange(self.kv_len, device="cuda") < max(1, int(self.kept * self.kv_len))
-        keep = keep.repeat(self.batch, 1, 1 if self.mask in _KEY_FILLS else self.q_len, 1)
+        leading = (1, self.heads) if "per head" in self.mask else (self.batch, 1)
+        keep = keep.repeat(*leading, 1 if self.mask in _KEY_FILLS else self.q_len, 1)
         fill = self.mask.rpartition(", ")[-1]
         if fill == "bool":
             return keep

@@ -33,12 +33,14 @@ def our_precisions(inputs: Inputs) -> dict[str, Call]:
     return {name: partial(ours(inputs), precision=name) for name in (EXACT, EIGHT_BIT)}
 
 
-def with_kernel_name(call: Call) -> tuple[torch.Tensor, str]:
-    """The output of one call of ours, and the kernel that made it."""
-    b200_attn.stats(reset=True)
-    out = call()
-    (kernel,) = b200_attn.stats().kernels
-    return out, kernel
+def with_kernel_name(call: partial) -> tuple[torch.Tensor, str]:
+    """The output of one call of ours, and the kernel that made it.
+
+    Under a mask the GPU may choose the exact kernel over 8 bits, which shows only in the bits.
+    """
+    out, exact_call = call(), partial(call, precision=EXACT)
+    ran = exact_call if torch.equal(out, exact_call()) else call
+    return out, b200_attn.explain(**ran.keywords).kernel
 
 
 def sdpa(inputs: Inputs) -> Call:

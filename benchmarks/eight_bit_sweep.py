@@ -16,8 +16,10 @@ from statistics import geometric_mean, median
 
 import torch
 
-from b200_attn._kernels import devices, race, table
+from b200_attn import _C
+from b200_attn._kernels import devices, table
 from b200_attn._pattern import count_blocks
+from b200_attn._selfcheck import race
 from benchmarks import baselines, harness, patched
 from benchmarks.baselines import EIGHT_BIT, EXACT
 from benchmarks.eight_bit_speed import TOLERANCE, sampled_error
@@ -58,12 +60,19 @@ class Draft:
         return ", ".join(words)
 
     def may_get_eight_bits(self, gpu: devices.Gpu) -> bool:
-        block_rows = self.block_size[0] if self.mask == BLOCKS else 0
-        needs = self.dtype, 128, self.mask in (PADDING, SCATTERED), block_rows
-        workload = table.Workload(gpu.sm_count, self.batch * self.heads, self.kv_len, self.group)
-        index = table.choose(
-            gpu.arch, needs, q_len=self.q_len, workload=workload, wish=table.Wish()
-        )
+        def outline(*sizes: int, dtype: torch.dtype = self.dtype) -> torch.Tensor:
+            return torch.empty(sizes, dtype=dtype, device="meta")
+
+        key = outline(self.batch, self.heads // self.group, self.kv_len, 128)
+        inputs = Inputs(outline(self.batch, self.heads, self.q_len, 128), key, key)
+        if self.mask == BLOCKS:
+            inputs = replace(
+                inputs, block_mask=outline(dtype=torch.bool), block_size=self.block_size
+            )
+        elif self.mask != NONE:
+            inputs = replace(inputs, attn_mask=outline(self.kv_len, dtype=torch.bool))
+        preferences = table.DEFAULT, True, False, None
+        index = _C.choose_kernel(gpu.arch, gpu.sm_count, *inputs.op_arguments(), *preferences)
         return table.VARIANTS[index].precision == EIGHT_BIT
 
     def inputs(self) -> Inputs:

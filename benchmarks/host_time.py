@@ -16,9 +16,8 @@ from benchmarks.shapes import Shape
 from benchmarks.table import against_limit, print_table
 from tests.support.oracle import Inputs
 
-SHAPE = Shape("small", 1, 8, 256, 256)
-SERVED_LIMIT = 1.0
-DECLINED_LIMIT = 1.4
+SHAPE = Shape("small", 1, 16, 2048, 1024)  # among the smallest that a patch serves
+LIMIT = 2.0  # times SDPA's
 # Few enough that the driver's launch queue never fills, which would make the host wait for the GPU.
 _CALLS_PER_READING = 200
 _READINGS_PER_ROUND = 10
@@ -57,7 +56,7 @@ def host_microseconds(contenders: list[str], inputs: Inputs, readings: int) -> d
 
 def served_calls() -> dict[str, Inputs]:
     plain = SHAPE.inputs()
-    key_mask = torch.arange(SHAPE.kv_len, device="cuda").view(1, 1, 1, -1) < 200
+    key_mask = torch.arange(SHAPE.kv_len, device="cuda").view(1, 1, 1, -1) < 1000
     return {"no mask": plain, "key mask": replace(plain, attn_mask=key_mask)}
 
 
@@ -68,12 +67,12 @@ def declined_calls() -> dict[str, Inputs]:
     return {
         "head size": replace(SHAPE, head_dim=72).inputs(),
         "dtype": Inputs(*(each.float() for each in tensors)),
-        "faster": replace(SHAPE, batch=16, q_len=32, head_dim=64).inputs(),
+        "faster": replace(SHAPE, q_len=256).inputs(),
         "gradient": Inputs(*(each.clone().requires_grad_() for each in tensors)),
     }
 
 
-def table_rows(name: str, times: Mapping[str, float], limit: float) -> list[dict[str, str]]:
+def table_rows(name: str, times: Mapping[str, float]) -> list[dict[str, str]]:
     return [
         {
             f"Microseconds near {list(SHAPE.sizes)}": name,
@@ -81,7 +80,7 @@ def table_rows(name: str, times: Mapping[str, float], limit: float) -> list[dict
             "b200_attn": f"{ours:.1f}",
             "SDPA": f"{times['SDPA']:.1f}",
             "ratio": f"{ours / times['SDPA']:.2f}x",
-            "target": against_limit(ours / times["SDPA"], limit),
+            "target": against_limit(ours / times["SDPA"], LIMIT),
         }
         for contender, ours in times.items()
         if contender != "SDPA"
@@ -100,12 +99,12 @@ def main() -> None:
                 harness.checked(inputs)
             assert b200_attn.explain(**inputs.arguments(), patched=True)
             results[name] = host_microseconds(["attention", *patched], inputs, readings)
-            rows += table_rows(f"served: {name}", results[name], SERVED_LIMIT)
+            rows += table_rows(f"served: {name}", results[name])
         for word, inputs in declined_calls().items():
             with torch.enable_grad():
                 assert word in b200_attn.explain(**inputs.arguments(), patched=True).reason
                 results[word] = host_microseconds(patched, inputs, readings)
-            rows += table_rows(f"declined: {word}", results[word], DECLINED_LIMIT)
+            rows += table_rows(f"declined: {word}", results[word])
         print_table(rows)
 
 

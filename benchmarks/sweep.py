@@ -25,14 +25,25 @@ LEAST_SPEEDUP = 0.95
 _CLOSE = 0.98
 _LONGER_TURNS = 6
 
-# The ranges of a length. Each is as likely as another, so short lengths have more than their share.
-_Q_LENS = ((1, 64), (65, 128), (129, 192), (193, 256), (257, 512), (513, 2048), (2049, 8192))
-_KV_LENS = ((1, 128), (129, 512), (513, 2048), (2049, 8192))
+# The ranges of a length. Each is as likely as another, so most calls lie near the patch's limits.
+_Q_LENS = ((1, 128), (129, 512), (513, 1024), (1025, 2048), (2049, 4096), (4097, 8192))
+_KV_LENS = ((1, 128), (129, 512), (513, 1024), (1025, 2048), (2049, 8192))
 _SCORES = (2**21, 2**30)  # of a call: from a few microseconds to a millisecond
 _MAX_ROWS = 2**20  # of q or of k
 
 
+def draw_decoding(rng: random.Random) -> Awkward:
+    """A step of a language model with grouped heads, such as one that rewrites a prompt."""
+    kv_len = int(2 ** rng.uniform(6, 15))
+    batch = min(rng.choice((1, 1, 4, 64)), 2**16 // kv_len)
+    sizes = batch, rng.choice((16, 32, 64)), rng.choice((1, 1, 4)), kv_len, rng.choice((64, 128))
+    return Awkward(*sizes, mask=rng.choice((None, "keys, bool")), group=rng.choice((4, 8)))
+
+
 def draw(rng: random.Random) -> Awkward:
+    if rng.random() < 0.1:
+        return draw_decoding(rng)
+
     def length(ranges: tuple[tuple[int, int], ...]) -> int:
         unit = rng.choice((1, 1, 16, 64))
         return math.ceil(rng.randint(*rng.choice(ranges)) / unit) * unit
@@ -111,7 +122,7 @@ def report(rows: list[dict]) -> None:
 def main() -> None:
     parser = harness.make_parser(__doc__)
     parser.add_argument("--calls", type=int, default=320)
-    parser.add_argument("--seed", type=int, default=2, help="the policy was set on 0, 1 and 2")
+    parser.add_argument("--seed", type=int, default=1, help="the rule was set on seed 0")
     parser.add_argument("--processes", type=int, default=12)
     parser.set_defaults(turn_ms=2.0)
     options = parser.parse_args()

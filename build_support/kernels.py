@@ -48,8 +48,9 @@ def selected_architectures() -> list[str]:
     return [arch for arch in known if arch in names or not names]
 
 
-def kernels_of(arch: str) -> Iterator[Kernel]:
-    for family, name, operands, head_dim, masking, tuning in table_rows("ATTENTION"):
+def kernels_of(arch: str, for_tests: bool = False) -> Iterator[Kernel]:
+    rows = table_rows("ATTENTION") + (table_rows("FOR_TESTS") if for_tests else [])
+    for family, name, operands, head_dim, masking, tuning in rows:
         is_possible = has_eight_bit_variants(arch) or not operands.endswith("EightBit")
         if family == families()[arch] and is_possible:
             defines = (

@@ -53,7 +53,7 @@ enum class Masking : int32_t {
 // settle, which `python -m b200_attn tune` may pick in its place.
 enum class Tuning : int32_t {
   kDefault,
-  kSingle,      // Hopper: no pairs of CTAs
+  kSingle,      // Hopper, for tests: no pairs of CTAs
   kPairs,       // Blackwell: a pair of CTAs shares each MMA
   kSleep,       // Blackwell: a wait at a barrier sleeps
   kPolynomial,  // Blackwell: a larger share of the exponentials are polynomials
@@ -373,13 +373,6 @@ struct IndexParams {
   Divisor query_tiles, heads;  // distinct ones
 };
 
-// How often each side of a fork has run. Forks on several streams may share one.
-struct Tally {
-  unsigned long long eight_bit, exact;  // the type that atomicAdd takes
-};
-
-inline constexpr int kTallies = 4096;  // on each GPU
-
 struct ForkParams {
   uint64_t kept_address = 0;  // see IndexParams
   int32_t rows = 0;           // of the index
@@ -387,7 +380,6 @@ struct ForkParams {
   int32_t entries = 0;        // of the schedule: a counter that starts here is spent
   uint64_t eight_bit_tickets_address = 0;
   uint64_t exact_tickets_address = 0;
-  uint64_t tally_address = 0;  // 0 to leave the call uncounted
 };
 
 // Which keys of a head some query may see. The others must not set a scale or a mean.

@@ -8,7 +8,8 @@ from tqdm import tqdm
 
 import b200_attn
 from b200_attn._cli import bench, timing
-from b200_attn._kernels import devices, probes
+from b200_attn._kernels import devices
+from b200_attn._selfcheck import probes
 
 SMALL = bench.Shape("A small one", 1, 4, 512, 512, 128)
 TOLERANCE = probes.ROW_TOLERANCE[torch.bfloat16]

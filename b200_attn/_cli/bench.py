@@ -7,9 +7,10 @@ import torch
 from torch.nn.attention import SDPBackend
 from tqdm import tqdm
 
-from b200_attn import _functional, _precision, _strict, _torch
+from b200_attn import _functional, _scope, _strict, _text, _torch
 from b200_attn._cli import peers, timing
-from b200_attn._kernels import devices, probes, table
+from b200_attn._kernels import devices, table
+from b200_attn._selfcheck import probes
 
 OURS = "b200_attn"
 OURS_EXACT = "b200_attn, exact"  # a contender where 8 bits are asked for
@@ -98,7 +99,7 @@ def measure(
     dtype: torch.dtype,
     mask_kind: str | None,
     libraries: Sequence[str],
-    precision: str = _precision.EXACT,
+    precision: str = _scope.EXACT,
 ) -> Measurement:
     query, key, value = shape.tensors(device, dtype)
     mask = None if mask_kind is None else shape.mask(mask_kind, device, dtype)
@@ -109,12 +110,12 @@ def measure(
         OURS: lambda: _functional.attention(*arguments, precision=precision)
     }
     kernel, tolerance = None, probes.ROW_TOLERANCE[dtype]
-    if precision == _precision.EIGHT_BIT:
+    if precision == _scope.EIGHT_BIT:
         contenders[OURS_EXACT] = lambda: _functional.attention(*arguments)
         kernel = _functional.explain(*arguments, precision=precision).kernel
         if kernel != _functional.explain(*arguments).kernel:
             tolerance = probes.SHARP_TOLERANCE.row
-    contenders[f"SDPA ({backend})"] = lambda: _torch.stock_sdpa(*arguments)
+    contenders[f"SDPA ({backend})"] = lambda: _scope.stock_sdpa(*arguments)
     left_out = {}
     for name in libraries:
         try:
@@ -135,12 +136,12 @@ def bench(
     shapes: Sequence[Shape],
     dtype: torch.dtype = torch.bfloat16,
     mask: str | None = None,
-    precision: str = _precision.EXACT,
+    precision: str = _scope.EXACT,
 ) -> bool:
     """Prints a table for each shape, and returns whether all were served and right."""
     libraries = _libraries_that_can_race(device, mask)
     passed = True
-    for shape in (progress := tqdm(shapes, unit="shape", leave=False)):
+    for shape in (progress := tqdm(shapes, unit="shape", leave=False, disable=None)):
         progress.set_description(shape.name)
         try:
             result = measure(shape, device, dtype, mask, libraries, precision)
@@ -171,14 +172,13 @@ def _libraries_that_can_race(device: torch.device, mask: str | None) -> list[str
 
 
 def _table(shape: Shape, result: Measurement) -> list[str]:
-    lines = [f"{'':<26}{'ms':>9}{'TFLOP/s':>9}{'row error':>11}{'our speed-up':>14}"]
+    rows = [("", "ms", "TFLOP/s", "row error", "our speed-up")]
     for name, ms in result.ms.items():
-        cells = f"{name:<26}{ms:>9.3f}{shape.tflops(ms):>9.0f}{result.row_errors[name]:>11.1e}"
-        if name != OURS:
-            cells += f"{ms / result.ms[OURS]:>13.2f}x"
-        elif not result.is_right:
-            cells += " WRONG"
-        lines.append(cells)
+        verdict = "" if result.is_right else "WRONG"
+        last = verdict if name == OURS else f"{ms / result.ms[OURS]:.2f}x"
+        error = result.row_errors[name]
+        rows.append((name, f"{ms:.3f}", f"{shape.tflops(ms):.0f}", f"{error:.1e}", last))
+    lines = _text.columns(rows, "<>>>>")
     if result.kernel is not None:
         lines.append(f"{OURS} was asked for 8 bits, and ran {result.kernel}")
     return lines + [f"{name} is left out: {reason}" for name, reason in result.left_out.items()]

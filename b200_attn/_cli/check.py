@@ -13,10 +13,11 @@ from collections.abc import Iterator, Sequence
 import torch
 
 import b200_attn
-from b200_attn import _precision
+from b200_attn import _scope
 from b200_attn._cli import child
-from b200_attn._kernels import choice, devices, load, probes, race, self_check, table
+from b200_attn._kernels import choice, devices, table
 from b200_attn._kernels.extension import _C
+from b200_attn._selfcheck import admission, load, probes, race
 
 # The longest that a sound build may take, over SDPA's time. On an H200 it takes about 0.85. No
 # Blackwell GPU has been timed, and SDPA is stronger there, so that limit only catches the gross.
@@ -74,7 +75,7 @@ def _limits(arch: int) -> str:
         f"and {probes.LSE_TOLERANCE:.1e} for its LSE. Two runs must give the same bits, and a "
         f"variant may take {_time_limit(arch):g} times as long as SDPA."
     )
-    if all(each.precision == _precision.EXACT for each in table.variants_of(arch).values()):
+    if all(each.precision == _scope.EXACT for each in table.variants_of(arch).values()):
         return limits
     mean, smooth, sharp = (
         f"{each.row:g} and {each.lse:g}"
@@ -87,7 +88,7 @@ def _limits(arch: int) -> str:
 
 
 def _time_limit(arch: int) -> float:
-    return BLACKWELL_TIME_LIMIT if arch >= self_check.FIRST_BLACKWELL else HOPPER_TIME_LIMIT
+    return BLACKWELL_TIME_LIMIT if arch >= admission.FIRST_BLACKWELL else HOPPER_TIME_LIMIT
 
 
 def _until_an_error(
@@ -128,7 +129,7 @@ def _report(device: torch.device, variant: table.Features) -> Iterator[Line]:
     probe = load.probe(device, variant)
     yield _accuracy(load.run(probe))
     limit = _time_limit(devices.supported_gpu(device).arch)
-    if variant.precision == _precision.EXACT:
+    if variant.precision == _scope.EXACT:
         yield _speed(race.against_sdpa(probe), limit, "`python -m b200_attn tune` may help")
     else:
         yield _speed(race.against_exact(probe), limit, "the self-check would set it aside")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import TypeVar
 
-from b200_attn._kernels import errors
+from b200_attn._selfcheck import errors
 
 _Message = TypeVar("_Message")
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from b200_attn._kernels import devices, errors
+from b200_attn._kernels import devices
+from b200_attn._selfcheck import errors
 
 _FUNCTIONS = {
     "FA3": ("flash_attn_interface", "flash_attn_func"),
@@ -44,7 +45,6 @@ def contender(
     if causal and query.size(2) != key.size(2):
         raise LeftOut("its causal mask is not SDPA's at unequal lengths")
     if name == "Sage":
-        key = key.clone()  # its first version subtracts the mean in place
         options = {"tensor_layout": "NHD", "is_causal": causal, "sm_scale": scale}
     else:
         options = {"causal": causal, "softmax_scale": scale}

@@ -7,16 +7,16 @@ import runpy
 import sys
 
 import b200_attn
-from b200_attn import _precision
+from b200_attn import _scope
 
 SWITCH = "B200_ATTN_PATCH"
 PRECISION = "B200_ATTN_PRECISION"  # that of the patch which SWITCH or `run` makes
 
 
-def run(program: str, arguments: list[str], is_module: bool, precision: str) -> None:
+def run(program: str, arguments: list[str], is_module: bool, precision: str | None) -> None:
     """Runs a program as `python` would, but patched. Its exceptions and its exit pass through."""
     os.environ.setdefault(SWITCH, "1")  # for the workers that it may start
-    os.environ[PRECISION] = precision
+    os.environ[PRECISION] = precision or ""
     sys.argv = [program, *arguments]
     if not is_module and not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.path.dirname(os.path.realpath(program))
@@ -37,9 +37,10 @@ def plugin() -> None:
         _patch_once()
 
 
-def _precision_from_environment() -> str:
+def _precision_from_environment() -> str | None:
+    precision = os.environ.get(PRECISION)
     try:
-        return _precision.check(os.environ.get(PRECISION) or _precision.EXACT)
+        return _scope.check(precision) if precision else None
     except b200_attn.InvalidArgument as error:
         raise b200_attn.InvalidArgument(f"in {PRECISION}, {error}") from None
 

@@ -9,7 +9,7 @@ import random
 import statistics
 from collections.abc import Callable, Mapping
 
-import torch
+from b200_attn._selfcheck.race import time_each
 
 ROUNDS = 3
 TURN_MS = 300.0
@@ -46,17 +46,13 @@ def readings(
     shuffler = random.Random(seed)
     for _ in range(rounds):
         for name in shuffler.sample(list(contenders), len(contenders)):
-            run = contenders[name]
-            for _ in range(calls[name]):
-                run()
-            taken[name].append(_elapsed_ms(run, calls[name]) / calls[name])
+            taken[name].append(_elapsed_ms(contenders[name], calls[name]) / calls[name])
             if on_turn is not None:
                 on_turn()
     return taken
 
 
 def _calls_per_turn(run: Callable[[], object], turn_ms: float) -> int:
-    _elapsed_ms(run, 1)  # the first call loads, compiles or tunes
     calls = 1
     while (elapsed := _elapsed_ms(run, calls)) < turn_ms / 20:
         calls *= 4
@@ -64,10 +60,10 @@ def _calls_per_turn(run: Callable[[], object], turn_ms: float) -> int:
 
 
 def _elapsed_ms(run: Callable[[], object], calls: int) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    start.record()
-    for _ in range(calls):
-        run()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end)
+    """Of so many calls, after as many untimed ones."""
+
+    def turn() -> None:
+        for _ in range(calls):
+            run()
+
+    return time_each([turn])[0]

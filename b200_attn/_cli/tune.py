@@ -12,9 +12,10 @@ from dataclasses import dataclass
 
 import torch
 
-from b200_attn import _precision, _torch
+from b200_attn import _scope
 from b200_attn._cli import bench, child, timing
-from b200_attn._kernels import choice, devices, load, probes, table
+from b200_attn._kernels import choice, devices, table
+from b200_attn._selfcheck import load, probes
 
 SHAPE = bench.WAN
 ROUNDS = 5
@@ -76,7 +77,7 @@ def winner(timings: Mapping[int, Timing]) -> int | None:
 def _candidates(arch: int, dtype: torch.dtype) -> list[table.Features]:
     kind = dtype, SHAPE.head_dim, table.Masking.NONE
     variants = table.variants_of(arch).values()
-    return [each for each in variants if each[:3] == kind and each.precision == _precision.EXACT]
+    return [each for each in variants if each[:3] == kind and each.precision == _scope.EXACT]
 
 
 def _in_a_child(
@@ -122,7 +123,7 @@ def _try_fa4(device: torch.device, dtype: torch.dtype) -> Iterator[Timing]:
 
 
 def _time_beside_sdpa(run: Callable[[], object], inputs: list[torch.Tensor]) -> Timing:
-    contenders = {"own": run, "sdpa": lambda: _torch.stock_sdpa(*inputs)}
+    contenders = {"own": run, "sdpa": lambda: _scope.stock_sdpa(*inputs)}
     return Timing(**timing.readings(contenders, rounds=ROUNDS))
 
 

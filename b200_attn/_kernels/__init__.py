@@ -1,1 +1,1 @@
-"""The compiled kernels: which exist, which GPUs run them, their launch and their self-check."""
+"""The kernels as built, and the GPUs that they run on."""

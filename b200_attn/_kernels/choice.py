@@ -1,9 +1,8 @@
 """The tuning that `python -m b200_attn tune` chose, in the user's cache folder.
 
-There is a file for each GPU model, build and dtype. docs/api.md describes the format.
+There is a file for each GPU model, build and dtype.
 """
 
-import functools
 import json
 import os
 import re
@@ -15,12 +14,9 @@ import torch
 from b200_attn._kernels import table
 from b200_attn._kernels.devices import Gpu
 
-FORMAT = 1
 
-
-@functools.cache
 def preferred(gpu: Gpu, dtype: torch.dtype) -> int:
-    """The stored tuning, or the default if there is none to rely on. A process reads it once."""
+    """The stored tuning, or the default if there is none to rely on."""
     try:
         record = json.loads(path(gpu, dtype).read_bytes())
     except (OSError, ValueError, RecursionError):
@@ -57,7 +53,6 @@ def _folder() -> Path:
 
 def _record(gpu: Gpu, dtype: torch.dtype, tuning: int) -> dict[str, object]:
     return {
-        "format": FORMAT,
         "gpu": gpu.name,
         "build": table.build_digest(),
         "dtype": table.dtype_name(dtype),

@@ -1,4 +1,4 @@
-"""Loads the compiled extension, which registers the ops."""
+"""Loads the compiled extension."""
 
 from pathlib import Path
 

@@ -1,17 +1,17 @@
-"""The table of kernels, as built. Nothing else in Python lists dtypes, head sizes or GPUs."""
+"""The table of kernels, as built."""
 
 import enum
 import functools
 import hashlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from b200_attn import _precision
+from b200_attn import _scope
 from b200_attn._kernels.extension import _C
 
 _TORCH_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_TABLE_DTYPES = {dtype: name for name, dtype in _TORCH_DTYPES.items()}
+_LONG = 2**16
 
 
 class Masking(enum.Enum):
@@ -30,7 +30,7 @@ class Features(NamedTuple):
     head_dim: int
     masking: Masking
     tuning: int
-    precision: str = _precision.EXACT
+    precision: str = _scope.EXACT
 
 
 # What a call chooses its variant by: the dtype, the head size, whether it has an attn_mask, and
@@ -38,28 +38,9 @@ class Features(NamedTuple):
 Needs = tuple[torch.dtype, int, bool, int]
 
 
-class Workload(NamedTuple):
-    """What the plan's rules about speed look at, beside the number of queries."""
-
-    sm_count: int
-    heads: int  # of the queries, in the whole batch
-    kv_len: int
-    group: int = 1  # query heads for each head of K and V, or the fewer of the two
-
-
-class Wish(NamedTuple):
-    """A call's wish for 8 bits: what the plan looks at in its mask, its heads and its scale."""
-
-    mask_is_bool: bool = True
-    mask_varies_by_row: bool = False
-    mask_varies_by_head: bool = False
-    is_grouped: bool = False
-    scale: float = 1.0
-
-
 def _features(built: _C.Features) -> Features:
     masking = Masking.SPARSE if built.sparse else Masking.MASKED if built.masked else Masking.NONE
-    precision = _precision.NAMES[built.precision]
+    precision = _scope.PRECISIONS[built.precision]
     return Features(_TORCH_DTYPES[built.dtype], built.head_dim, masking, built.tuning, precision)
 
 
@@ -83,36 +64,55 @@ DTYPES_IN_WORDS = " or ".join(map(dtype_name, DTYPES))
 HEAD_DIMS_IN_WORDS = " or ".join(map(str, HEAD_DIMS))
 
 
+class _Outline(NamedTuple):
+    """As much of a tensor as the choice of a kernel looks at."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    def stride(self) -> tuple[int, ...]:
+        return (1,) * len(self.shape)
+
+
+def long_call(
+    needs: Needs,
+    is_causal: bool = False,
+    mask_kind: tuple[torch.dtype, bool, bool] = (torch.bool, False, False),
+    is_grouped: bool = False,
+    scale: float = 1.0,
+    q_len: int = _LONG,
+) -> tuple[Any, ...]:
+    """The op's arguments for such a call, in outline.
+
+    `mask_kind` is attn_mask's dtype, and whether it varies by head and by row.
+    """
+    dtype, head_dim, is_masked, block_rows = needs
+    query = _Outline(dtype, (1, 2, q_len, head_dim))
+    key = _Outline(dtype, (1, 1 if is_grouped else 2, _LONG, head_dim))
+    mask_dtype, by_head, by_row = mask_kind
+    mask = _Outline(mask_dtype, (2 if by_head else 1, q_len if by_row else 1, _LONG))
+    blocks = _Outline(torch.bool, ()) if block_rows else None
+    pattern = False, blocks, block_rows, 128, None, None
+    return query, key, key, mask if is_masked else None, is_causal, scale, False, *pattern
+
+
 def choose(
     arch: int,
     needs: Needs,
     tuning: int = DEFAULT,
     causal_or_packed: bool = False,
-    q_len: int = 0,
-    workload: Workload | None = None,
-    wish: Wish | None = None,
+    q_len: int = _LONG,
+    in_eight_bits: bool = False,
 ) -> int:
-    """The index of the variant that the plan takes.
-
-    `tuning` is a preference, which a call may not suit. Without the next two, the call suits all.
-    Without `workload`, the call is pinned: no rule about speed picks another variant.
-    Without `wish`, it is exact.
-    """
-    dtype, head_dim, masked, block_rows = needs
-    precision = 0 if wish is None else _C.precision_for(1, *wish)
-    call = masked, block_rows, tuning, causal_or_packed, q_len, workload, precision
-    return _C.choose_kernel(arch, _TABLE_DTYPES[dtype], head_dim, *call).index
+    """The index of the variant that a pinned call gets. It may not suit its two preferences."""
+    arguments = long_call(needs, causal_or_packed, q_len=q_len)
+    return _C.choose_kernel(arch, 0, *arguments, tuning, in_eight_bits, True, None)
 
 
 def choose_eight_bit(arch: int, needs: Needs) -> int | None:
     """The 8-bit variant that a call may get, if there is one."""
-    index = choose(arch, needs, wish=Wish())
-    return index if VARIANTS[index].precision == _precision.EIGHT_BIT else None
-
-
-def choices(arch: int, needs: Needs, tuning: int) -> list[int]:
-    """Every exact variant that a call with this preference may get, the default first."""
-    return list(dict.fromkeys(choose(arch, needs, each) for each in (DEFAULT, NARROW, tuning)))
+    index = choose(arch, needs, in_eight_bits=True)
+    return index if VARIANTS[index].precision == _scope.EIGHT_BIT else None
 
 
 def variants_of(arch: int) -> dict[int, Features]:

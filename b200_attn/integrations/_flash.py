@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 
 import b200_attn
-from b200_attn import _precision
+from b200_attn import _scope
+from b200_attn._core import router, rules
+from b200_attn._core.call import Call
+from b200_attn._pattern import Pattern
 
 # These tune flash-attn's launches or its backward pass, and do not change a forward result.
 HINTS = (
@@ -61,6 +64,18 @@ def needs_gradient(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
 
 
+def attend(call: Call, with_lse: bool, precision: str | None, if_faster: bool) -> Any:
+    """The output and the log-sum-exp. With `if_faster`, None for a call that a patch would leave.
+
+    Without `precision`, it is that of the patches that cover the call.
+    """
+    says = _scope.in_force()
+    if if_faster:
+        return router.attend_if_faster(call, says, with_lse)
+    call.precision = precision or rules.precision(says)
+    return router.attend(call, with_lse)
+
+
 def marked_for_flash_2(lse: Tensor) -> Tensor:
     """flash-attn 2 gives +inf for a row with no keys, and its successors -inf."""
     return lse.masked_fill(lse.isneginf(), math.inf)
@@ -70,7 +85,7 @@ class FlashCall:
     """`options` holds the arguments by name. Those that were left out have their usual defaults."""
 
     def __init__(self, options: Mapping[str, Any], precision: str | None = None) -> None:
-        self.precision = _precision.or_in_force(precision)
+        self.precision = None if precision is None else _scope.check(precision)
         self.options = options
         self.cu_seq_q: Any = options.get("cu_seqlens_q", options.get("cu_seqlens"))
         self.cu_seq_k: Any = options.get("cu_seqlens_k", options.get("cu_seqlens"))
@@ -131,76 +146,39 @@ class FlashCall:
             return "only one of cu_seqlens_q and cu_seqlens_k is given"
         return None
 
-    def heads_first(self) -> list[Tensor]:
-        """Views of q, k and v as [B, H, L, D]. Packed sequences make one batch."""
-        tensors = self.q, self.k, self.v
-        return [(each[None] if self.is_packed else each).transpose(1, 2) for each in tensors]
-
-    def reason(self, *, patched: bool = False) -> str | None:
-        """Why no kernel would serve the call."""
-        if (reason := self.unserved_option()) is not None:
-            return reason
-        query, key, value = self.heads_first()
-        with without_autocast(query):
-            return b200_attn.explain(
-                *(query, key, value, None, self.dropout_p),
-                scale=self.scale,
-                enable_gqa=True,
-                patched=patched,
-            ).reason
-
-    def compute(self, with_lse: bool) -> tuple[Tensor, Any]:
-        """The output, and the log-sum-exp or None. `unserved_option` must have found nothing."""
-        with without_autocast(self.q):
-            if self.is_packed:
-                out, lse = self._packed(
-                    self.q, self.k, self.v, self.cu_seq_q, self.cu_seq_k, with_lse
-                )
-            elif self.is_causal and self.q.size(1) != self.k.size(1):
-                out, lse = self._lower_right(with_lse)
-            else:
-                out, lse = self._batched(with_lse)
-        # Hosts call `view` on these. Usually they are contiguous already.
-        return out.contiguous(), lse.contiguous() if with_lse else None
-
-    def _batched(self, with_lse: bool) -> tuple[Tensor, Any]:
-        query, key, value = self.heads_first()
-        is_grouped = query.size(1) != key.size(1) or query.size(1) != value.size(1)
-        arguments = query, key, value, None, self.dropout_p, self.is_causal
-        options: dict[str, Any] = {"scale": self.scale, "enable_gqa": bool(is_grouped)}
-        options["precision"] = self.precision
-        if not with_lse:
-            return b200_attn.attention(*arguments, **options).transpose(1, 2), None
-        out, lse = b200_attn.attention_with_lse(*arguments, **options)
-        return out.transpose(1, 2), lse
-
-    def _lower_right(self, with_lse: bool) -> tuple[Tensor, Any]:
-        """Packed sequences have this diagonal too.
-
-        torch's `causal_lower_right` cannot be made while compiling, and reserves Lq x Lk floats.
-        """
-        batch, q_len = self.q.shape[:2]
-        samples = torch.arange(batch + 1, dtype=torch.int32, device=self.q.device)
-        q, k, v = (each.flatten(0, 1) for each in (self.q, self.k, self.v))
-        out, lse = self._packed(q, k, v, samples * q_len, samples * self.k.size(1), with_lse)
-        if with_lse:
-            lse = lse.unflatten(1, (batch, q_len)).transpose(0, 1)
-        return out.unflatten(0, (batch, q_len)), lse
-
-    def _packed(
-        self, q: Tensor, k: Tensor, v: Tensor, cu_seq_q: Tensor, cu_seq_k: Tensor, with_lse: bool
-    ) -> tuple[Tensor, Any]:
-        if self.dropout_p != 0:
-            raise needs_flash_attn(
-                "dropout_p is set, with packed sequences or with causal and unequal lengths"
+    def as_call(self) -> Call:
+        """Autocast must be off, and `unserved_option` must have found nothing."""
+        q, k, v = self.q, self.k, self.v
+        if self.is_packed:
+            call = Call.packed(
+                (q, k, v), (self.cu_seq_q, self.cu_seq_k), self.is_causal, self.scale
             )
-        results = b200_attn.attention_varlen(
-            *(q, k, v, cu_seq_q, cu_seq_k, q.size(0), k.size(0)),
-            is_causal=self.is_causal,
-            scale=self.scale,
-            return_lse=with_lse,
-        )
-        return results if with_lse else (results, None)
+            call.dropout_p = self.dropout_p
+            return call
+        is_grouped = bool(q.size(2) != k.size(2) or q.size(2) != v.size(2))
+        query, key, value = (each.transpose(1, 2) for each in (q, k, v))
+        call = Call(query, key, value, None, self.dropout_p, self.is_causal, self.scale, is_grouped)
+        if self.is_causal and q.size(1) != k.size(1):
+            call.pattern = Pattern(lower_right=True)
+        return call
+
+    def has_kernel(self) -> bool:
+        with without_autocast(self.q):
+            return rules.reason(self.as_call()) is None
+
+    def compute(self, with_lse: bool, if_faster: bool = False) -> tuple[Tensor, Any] | None:
+        """As `attend`, in flash-attn's layout."""
+        if self.is_packed and self.dropout_p != 0 and not if_faster:
+            raise needs_flash_attn("dropout_p is set, with packed sequences")
+        with without_autocast(self.q):
+            results = attend(self.as_call(), with_lse, self.precision, if_faster)
+        if results is None:
+            return None
+        out, lse = results[0].transpose(1, 2), results[1] if with_lse else None
+        if self.is_packed:
+            out, lse = out[0], None if lse is None else lse[0]
+        # Hosts call `view` on these. Usually they are contiguous already.
+        return out.contiguous(), None if lse is None else lse.contiguous()
 
 
 def needs_flash_attn(reason: str) -> b200_attn.UnsupportedAttention:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import b200_attn
-from b200_attn import _precision
+from b200_attn import _scope
+from b200_attn._core.call import Call
 from b200_attn.integrations import _flash
 
 # These choose among SageAttention's ways to quantise. Only `precision` chooses ours.
@@ -23,7 +24,7 @@ class SageCall:
     """`options` holds the arguments by name. Those that were left out have their usual defaults."""
 
     def __init__(self, options: Mapping[str, Any], precision: str | None = None) -> None:
-        self.precision = _precision.or_in_force(precision)
+        self.precision = None if precision is None else _scope.check(precision)
         self.layout = options.get("tensor_layout", "HND")
         if self.layout not in _DIMENSIONS:
             raise b200_attn.InvalidArgument(
@@ -45,23 +46,17 @@ class SageCall:
                 raise b200_attn.InvalidArgument(f"sm_scale is {self.scale}, but scale is {scale}")
             self.scale = scale
 
-    def _call(self, function: Any, **more: Any) -> Any:
+    def compute(self, with_lse: bool, if_faster: bool = False) -> Any:
+        """The output, or a pair of it and the log-sum-exp, or None as from `_flash.attend`."""
         query, key, value = self.query, self.key, self.value
-        is_grouped = query.size(1) != key.size(1) or query.size(1) != value.size(1)
-        arguments = query, key, value, self.mask, self.dropout_p, self.is_causal
+        is_grouped = bool(query.size(1) != key.size(1) or query.size(1) != value.size(1))
+        options = self.mask, self.dropout_p, self.is_causal, self.scale, is_grouped
         with _flash.without_autocast(query):
-            return function(*arguments, scale=self.scale, enable_gqa=bool(is_grouped), **more)
-
-    def reason(self, *, patched: bool = False) -> str | None:
-        """Why no kernel would serve the call."""
-        return self._call(b200_attn.explain, patched=patched).reason
-
-    def compute(self, with_lse: bool) -> Any:
-        """The output, or a pair of it and the log-sum-exp."""
-        if with_lse:
-            out, lse = self._call(b200_attn.attention_with_lse, precision=self.precision)
-        else:
-            out = self._call(b200_attn.attention, precision=self.precision)
+            call = Call(query, key, value, *options)
+            results = _flash.attend(call, with_lse, self.precision, if_faster)
+        if results is None:
+            return None
+        out, lse = results
         # SageAttention's output is contiguous, so a host may call `view` on it.
         out = (out.transpose(1, 2) if self.layout == "NHD" else out).contiguous()
         return (out, lse) if with_lse else out

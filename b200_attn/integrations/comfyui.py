@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 import b200_attn
-from b200_attn import _precision
+from b200_attn import _compat, _functional, _scope
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS", "B200Attention"]
 
@@ -34,16 +34,16 @@ class B200Attention:
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         tooltip = "8bit is faster on long videos, and about as accurate as SageAttention."
-        precision = list(_precision.NAMES), {"default": _precision.EXACT, "tooltip": tooltip}
+        precision = list(_scope.PRECISIONS), {"default": _scope.EXACT, "tooltip": tooltip}
         # Optional, so that a workflow that was saved without it still runs.
         return {"required": {"model": ("MODEL",)}, "optional": {"precision": precision}}
 
     def apply(self, model: Any, precision: str | None = None) -> tuple[Any]:
-        choice = _precision.Choice(precision)
+        precision = None if precision is None else _scope.check(precision)
         model = model.clone()  # other nodes may use the same input
         options = model.model_options.setdefault("transformer_options", {})
         options["optimized_attention_override"] = functools.partial(
-            _precision.Choice.call, choice, _override
+            _compat.call_at, precision, _override
         )
         return (model,)
 
@@ -87,11 +87,8 @@ def _attend_if_served(
     if mask is not None and mask.dim() == 3:
         mask = mask.unsqueeze(1)  # SDPA would line its batch up with the heads
 
-    options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
     try:
-        if not b200_attn.explain(q, k, v, mask, **options, patched=True, record=True):
-            return None
+        out = _functional.sdpa_if_served(q, k, v, mask, scale=scale, enable_gqa=enable_gqa)
     except b200_attn.InvalidArgument:
         return None  # some of ComfyUI's functions take what SDPA refuses, such as mixed dtypes
-    out = b200_attn.sdpa(q, k, v, mask, **options)
-    return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
+    return out if out is None or skip_output_reshape else out.transpose(1, 2).flatten(2)

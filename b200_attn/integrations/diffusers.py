@@ -9,7 +9,8 @@ import diffusers
 from torch import Tensor
 
 import b200_attn
-from b200_attn import _precision
+from b200_attn import _scope
+from b200_attn._core import rules
 from b200_attn.integrations import _sharded_masks
 
 __all__ = ["register"]
@@ -37,15 +38,15 @@ _LOWEST_RING_LSE = -16_000.0
 def register(*, precision: str | None = None) -> str:
     """Makes the backend known to diffusers, and returns its name. It selects nothing.
 
-    Each `precision` has a backend of its own. By default it is that of the patch that covers a
-    call, and exact if there is none.
+    Each `precision` has a backend of its own. By default it is that of the patches that cover a
+    call, and exact if they name none.
     """
-    choice = _precision.Choice(precision)
-    name = _NAME if precision is None else f"{_NAME}_{choice.precision}"
+    says = _scope.serving(precision)
+    name = _NAME if precision is None else f"{_NAME}_{_scope.check(precision)}"
 
     @functools.wraps(_backend)  # diffusers passes only the arguments that the signature names
-    def with_choice(*args: Any, **kwargs: Any) -> Any:
-        return choice.call(_backend, *args, **kwargs)
+    def with_precision(*args: Any, **kwargs: Any) -> Any:
+        return _scope.call_under(says, _backend, *args, **kwargs)
 
     _check_private_names()
     dispatch = diffusers.models.attention_dispatch
@@ -58,7 +59,7 @@ def register(*, precision: str | None = None) -> str:
         names._member_map_[member._name_] = names._value2member_map_[name] = member
         names._member_names_.append(member._name_)
     registry = dispatch._AttentionBackendRegistry
-    backend = _backend if precision is None else with_choice
+    backend = _backend if precision is None else with_precision
     registry.register(backend=names(name), supports_context_parallel=True)(backend)
     return name
 
@@ -137,7 +138,7 @@ def _attend(
         return b200_attn.sdpa(*arguments, scale=scale, enable_gqa=enable_gqa).transpose(1, 2)
     # SDPA has no log-sum-exp to offer, so no call is left to it for speed.
     out, lse = b200_attn.attention_with_lse(
-        *arguments, scale=scale, enable_gqa=enable_gqa, precision=_precision.in_force()
+        *arguments, scale=scale, enable_gqa=enable_gqa, precision=rules.precision(_scope.in_force())
     )
     return out.transpose(1, 2), lse.transpose(1, 2)
 

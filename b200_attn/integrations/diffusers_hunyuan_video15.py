@@ -13,7 +13,7 @@ from diffusers.models.transformers.transformer_hunyuan_video15 import (
 from torch import Tensor
 
 import b200_attn
-from b200_attn import _precision
+from b200_attn import _scope
 from b200_attn.integrations.diffusers import register
 
 __all__ = ["Processor", "install"]
@@ -25,11 +25,11 @@ class Processor(HunyuanVideo15AttnProcessor2_0):
     """
 
     _attention_backend = AttentionBackendName(register())
-    _choice = _precision.Choice(None)  # for one that was pickled by a release without `precision`
+    _choice: str | None = None  # the precision. The first release's pickles have none.
 
     def __init__(self, *, precision: str | None = None) -> None:
         super().__init__()
-        self._choice = _precision.Choice(precision)
+        self._choice = None if precision is None else _scope.check(precision)
 
     def __call__(
         self,
@@ -68,7 +68,8 @@ class Processor(HunyuanVideo15AttnProcessor2_0):
 
         is_text = attention_mask.bool()
         keys_kept = F.pad(is_text, (video.size(1), 0), value=True)
-        out = self._choice.call(
+        out = _scope.call_under(
+            _scope.serving(self._choice),
             dispatch_attention_fn,
             query,
             key,
@@ -91,8 +92,8 @@ def _joined(video: Tensor, text: Tensor) -> Tensor:
 def install(transformer: Any, *, precision: str | None = None) -> None:
     """Gives every block a `Processor`, and patches the text refiner, which calls SDPA itself.
 
-    `precision` is the blocks'. By default it is that of the patch that covers a call, and exact if
-    there is none. The refiner is exact.
+    `precision` is the blocks'. By default it is that of the patches that cover a call, and exact if
+    they name none. The refiner is exact.
     """
     if not isinstance(transformer, HunyuanVideo15Transformer3DModel):
         raise TypeError(
@@ -110,4 +111,4 @@ def install(transformer: Any, *, precision: str | None = None) -> None:
         processor = Processor(precision=precision)
         processor._parallel_config = layer.processor._parallel_config
         layer.set_processor(processor)
-    b200_attn.patch(transformer.context_embedder)
+    b200_attn.patch(transformer.context_embedder, precision=_scope.EXACT)

@@ -8,8 +8,8 @@ With `return_attn_probs` the result is `(out, lse, an empty tensor)`, and with `
 `(out, lse)`. A call that no kernel serves goes to the real library if that is installed. Otherwise
 it goes to PyTorch, or raises `UnsupportedAttention` for an option that PyTorch lacks.
 
-`precision` is as for `b200_attn.attention`. By default it is that of the patch that covers the
-call, and exact if there is none. Packed sequences are always exact.
+`precision` is as for `b200_attn.attention`. By default it is that of the patches that cover the
+call, and exact if they name none. Packed sequences are always exact.
 """
 
 from typing import Any
@@ -201,6 +201,7 @@ def _attend(
         if with_probabilities and call.dropout_p != 0:
             raise _flash.needs_flash_attn("return_attn_probs is set together with dropout_p")
         results = call.compute(with_lse)
+        assert results is not None
 
     if with_probabilities:
         probabilities = results[2] if len(results) > 2 else call.q.new_empty(0)
@@ -215,4 +216,4 @@ def _is_for_the_library(call: _flash.FlashCall) -> bool:
         return True
     # It has more head sizes and GPUs than we have, but no other devices or dtypes.
     is_half = call.q.dtype in (torch.bfloat16, torch.float16)
-    return call.q.is_cuda and is_half and call.reason() is not None
+    return call.q.is_cuda and is_half and not call.has_kernel()

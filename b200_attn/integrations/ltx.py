@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 
 import b200_attn
-from b200_attn import _precision
+from b200_attn import _compat, _scope
 
 __all__ = ["attention", "install", "module_op"]
 
@@ -27,11 +27,10 @@ def attention(
 ) -> Tensor:
     """Takes and returns [B, L, H * D]. A mask is [Lq, Lk], [B, Lq, Lk] or [B, H, Lq, Lk].
 
-    By default `precision` is that of the patch that covers the call, and exact if there is none.
+    By default `precision` is that of the patches that cover the call, and exact if they name none.
     """
     if precision is not None:
-        scope = _precision.ALWAYS[_precision.check(precision)]
-        return _precision.call_in(scope, attention, q, k, v, heads, mask)
+        return _scope.call_under(_scope.serving(precision), attention, q, k, v, heads, mask)
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         if tensor.dim() != 3 or heads < 1 or tensor.size(2) % heads != 0:
             raise ValueError(
@@ -47,7 +46,7 @@ def install(target: Any, *, precision: str | None = None) -> None:
     """Sends the transformer's attention to the kernels, in a built model, a pipeline or a stage.
 
     The wrappers of sequence parallelism stay in place, and the attention inside them is replaced.
-    By default `precision` is that of the patch that covers a call, and exact if there is none.
+    By default `precision` is that of the patches that cover a call, and exact if they name none.
     """
     if isinstance(target, Module):
         _install_in_model(_callable_for(precision), target)
@@ -77,12 +76,12 @@ def module_op(*, precision: str | None = None) -> Any:
 def _callable_for(precision: str | None) -> Callable[..., Tensor]:
     if precision is None:
         return attention
-    return functools.partial(_precision.Choice.call, _precision.Choice(precision), attention)
+    return functools.partial(_compat.call_at, _scope.check(precision), attention)
 
 
 def _is_ours(function: object) -> bool:
     if isinstance(function, functools.partial):
-        return function.func in (attention, _precision.Choice.call)
+        return function.func in (attention, _compat.call_at)
     return function is attention
 
 

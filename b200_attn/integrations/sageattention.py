@@ -27,8 +27,8 @@ def sageattn(
     `attn_mask`, `dropout_p` and `scale` are obeyed, although SageAttention drops them. A call that
     no kernel serves goes to PyTorch, so that its result is exact.
 
-    `precision` is as for `b200_attn.attention`. By default it is that of the patch that covers the
-    call, and exact if there is none.
+    `precision` is as for `b200_attn.attention`. By default it is that of the patches that cover the
+    call, and exact if they name none.
     """
     for name in keywords:
         if name not in _sage.KEYWORDS:

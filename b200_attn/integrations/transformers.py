@@ -3,10 +3,9 @@
 from typing import Any
 
 import transformers
-from torch.overrides import TorchFunctionMode
 
-import b200_attn
-from b200_attn import _precision
+from b200_attn import _scope
+from b200_attn._patch import hook
 
 __all__ = ["register"]
 
@@ -14,22 +13,13 @@ __all__ = ["register"]
 _NAME = "b200_attn_sdpa"
 
 
-class _ToKernels(TorchFunctionMode):
-    """Sends SDPA's calls to `b200_attn.sdpa`."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", None) == "scaled_dot_product_attention":
-            func = b200_attn.sdpa
-        return func(*args, **(kwargs or {}))
-
-
 def register(*, precision: str | None = None) -> str:
     """Makes the implementation known to transformers, and returns its name. It selects nothing.
 
-    Each `precision` has an implementation of its own. By default it is that of the patch that
-    covers a call, and exact if there is none.
+    Each `precision` has an implementation of its own. By default it is that of the patches that
+    cover a call, and exact if they name none.
     """
-    choice = _precision.Choice(precision)
+    says = _scope.serving(precision)
     for name in ("AttentionInterface", "AttentionMaskInterface"):
         if not hasattr(transformers, name):
             raise ImportError(
@@ -41,10 +31,10 @@ def register(*, precision: str | None = None) -> str:
     adapter = transformers.AttentionInterface()["sdpa"]
 
     def attention(*args: Any, **kwargs: Any) -> Any:
-        with _ToKernels():
-            return choice.call(adapter, *args, **kwargs)
+        return _scope.call_under(says, adapter, *args, **kwargs)
 
-    own_name = _NAME if precision is None else f"{_NAME}_{choice.precision}"
+    hook.install()
+    own_name = _NAME if precision is None else f"{_NAME}_{_scope.check(precision)}"
     transformers.AttentionInterface.register(own_name, attention)
     # Without a mask builder under the same name, every mask would silently be None.
     masks = transformers.AttentionMaskInterface

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import b200_attn
-from b200_attn import _precision
+from b200_attn import _scope
+from b200_attn._core import router
+from b200_attn._core.call import Call
 
 __all__ = ["register"]
 
@@ -24,10 +25,10 @@ _stock: dict[Any, Callable[..., _Results]] = {}
 def register(*, precision: str | None = None) -> None:
     """Puts the kernels ahead of xDiT's exact backends, which keep the calls that none serves.
 
-    By default `precision` is that of the patch that covers a call, and exact if there is none.
+    By default `precision` is that of the patches that cover a call, and exact if they name none.
     Another call of this function replaces it.
     """
-    choice = _precision.Choice(precision)
+    says = _scope.serving(precision)
     try:
         from xfuser.core.distributed.attention_backend import (
             ATTENTION_FUNCTION_REGISTRY,
@@ -39,10 +40,10 @@ def register(*, precision: str | None = None) -> None:
         if backend.name in _BACKENDS:
             if function.__module__ != __name__:
                 _stock[backend] = function
-            register_attention_function(backend)(_ahead_of(_stock[backend], choice))
+            register_attention_function(backend)(_ahead_of(_stock[backend], says))
 
 
-def _ahead_of(stock: Callable[..., _Results], choice: _precision.Choice) -> Callable[..., _Results]:
+def _ahead_of(stock: Callable[..., _Results], says: _scope.Says) -> Callable[..., _Results]:
     def attention(
         query: Tensor,
         key: Tensor,
@@ -53,23 +54,16 @@ def _ahead_of(stock: Callable[..., _Results], choice: _precision.Choice) -> Call
     ) -> _Results:
         """Tensors are [B, H, L, D]."""
         mask = _mask(key, attention_kwargs or {})
-        arguments = query, key, value, mask, dropout_p, is_causal
         # Where the keys are not the queries, the backends disagree on where the diagonal lies.
         is_ambiguous = is_causal and (mask is not None or query.size(2) != key.size(2))
-        if not is_ambiguous and (results := choice.call(_attend_if_served, *arguments)):
-            return results
+        if not is_ambiguous:
+            is_grouped = key.size(1) != query.size(1)
+            call = Call(query, key, value, mask, dropout_p, is_causal, None, is_grouped)
+            if results := router.attend_if_faster(call, _scope.in_force() | says, with_lse=True):
+                return results
         return stock(query, key, value, dropout_p, is_causal, attention_kwargs=attention_kwargs)
 
     return attention
-
-
-def _attend_if_served(*arguments: Any) -> _Results | None:
-    query, key = arguments[:2]
-    is_grouped = key.size(1) != query.size(1)
-    if not b200_attn.explain(*arguments, enable_gqa=is_grouped, patched=True, record=True):
-        return None
-    precision = _precision.in_force()
-    return b200_attn.attention_with_lse(*arguments, enable_gqa=is_grouped, precision=precision)
 
 
 def _mask(key: Tensor, options: dict[str, Any]) -> Tensor | None:

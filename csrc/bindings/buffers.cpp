@@ -1,9 +1,6 @@
 #include "bindings/buffers.h"
 
-#include <torch/csrc/stable/ops.h>
-
 #include <algorithm>
-#include <array>
 #include <limits>
 #include <stdexcept>
 #include <string>
@@ -12,123 +9,88 @@
 namespace b200_attn::bindings {
 namespace {
 
-// The C shim is used for dtypes and devices, as the C++ enums throw on values newer than 2.10.
-int32_t dtype_of(const Tensor& tensor) {
-  int32_t dtype = 0;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &dtype));
-  return dtype;
+namespace py = pybind11;
+using py::literals::operator""_a;
+
+// What every call looks up. Making a name anew would take longer than reading the attribute.
+struct Torch {
+  static py::handle name(const char* text) { return PyUnicode_InternFromString(text); }
+  static py::handle find(const char* text) {
+    return py::object(py::module_::import("torch").attr(text)).release();
+  }
+
+  py::handle dtype = name("dtype"), shape = name("shape"), stride = name("stride"),
+             layout = name("layout"), device = name("device"), data_ptr = name("data_ptr"),
+             is_neg = name("is_neg"), is_cuda = name("is_cuda"), get_device = name("get_device"),
+             new_empty = name("new_empty"), new_empty_strided = name("new_empty_strided");
+  py::handle bfloat16 = find("bfloat16"), float16 = find("float16"), float32 = find("float32"),
+             int32 = find("int32"), uint8 = find("uint8"), boolean = find("bool"),
+             strided = find("strided");
+};
+
+const Torch& torch() {
+  PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<Torch> names;
+  return names.call_once_and_store_result([] { return Torch{}; }).get_stored();
 }
 
-std::pair<int32_t, int32_t> device_of(const Tensor& tensor) {
-  int32_t type = 0;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &type));
-  return {type, tensor.get_device_index()};
+// These two spare a call the temporary objects that pybind11's own ways make.
+py::object call_method(const Tensor& tensor, py::handle name) {
+  PyObject* result = PyObject_CallMethodNoArgs(tensor.ptr(), name.ptr());
+  if (result == nullptr) {
+    throw py::error_already_set();
+  }
+  return py::reinterpret_steal<py::object>(result);
 }
 
-host::ScalarType scalar_type(int32_t dtype) {
-  if (dtype == aoti_torch_dtype_bfloat16()) {
+void copy_to_end(const py::tuple& values, host::Extents& extents) {
+  const size_t count = values.size();
+  for (size_t index = 0; index < count; ++index) {
+    const py::handle value = PyTuple_GetItem(values.ptr(), static_cast<Py_ssize_t>(index));
+    extents[extents.size() - count + index] = value.cast<int64_t>();
+  }
+}
+
+host::ScalarType scalar_type(const py::object& dtype) {
+  if (dtype.is(torch().bfloat16)) {
     return host::ScalarType::kBf16;
   }
-  if (dtype == aoti_torch_dtype_float16()) {
+  if (dtype.is(torch().float16)) {
     return host::ScalarType::kFp16;
   }
-  if (dtype == aoti_torch_dtype_float32()) {
+  if (dtype.is(torch().float32)) {
     return host::ScalarType::kFp32;
   }
-  if (dtype == aoti_torch_dtype_int32()) {
+  if (dtype.is(torch().int32)) {
     return host::ScalarType::kInt32;
   }
-  return dtype == aoti_torch_dtype_bool() ? host::ScalarType::kBool : host::ScalarType::kOther;
-}
-
-uint64_t read_only_address(const Tensor& tensor) {
-  return reinterpret_cast<uint64_t>(tensor.const_data_ptr());
-}
-
-// A tensor of fewer than four dimensions gets leading sizes of 1.
-host::TensorInfo describe(const Tensor& tensor) {
-  host::TensorInfo info{
-      read_only_address(tensor), scalar_type(dtype_of(tensor)), {1, 1, 1, 1}, {0, 0, 0, 0}};
-  const auto sizes = tensor.sizes();
-  const auto strides = tensor.strides();
-  std::copy_backward(sizes.begin(), sizes.end(), info.sizes.end());
-  std::copy_backward(strides.begin(), strides.end(), info.strides.end());
-  return info;
+  return dtype.is(torch().boolean) ? host::ScalarType::kBool : host::ScalarType::kOther;
 }
 
 struct Ranks {
-  int64_t least, most;
+  size_t least, most;
 };
 
-host::TensorInfo describe_input(const char* name, const Tensor& tensor, Ranks ranks,
-                                const Tensor& query) {
-  int32_t layout = 0;
-  if (!tensor.defined() || aoti_torch_get_layout(tensor.get(), &layout) != AOTI_TORCH_SUCCESS ||
-      layout != aoti_torch_layout_strided()) {
-    throw std::invalid_argument(std::string(name) + " must be a dense tensor");
-  }
-  if (const int64_t rank = tensor.dim(); rank < ranks.least || rank > ranks.most) {
+// With no address. A tensor of fewer than four dimensions gets leading sizes of 1.
+host::TensorInfo describe(const char* name, const Tensor& tensor, Ranks ranks) {
+  const py::tuple sizes = tensor.attr(torch().shape);
+  const size_t rank = sizes.size();
+  if (rank < ranks.least || rank > ranks.most) {
     throw std::invalid_argument(
         std::string(name) + " must have " + (ranks.least == ranks.most ? "" : "at most ") +
         std::to_string(ranks.most) + " dimensions, not " + std::to_string(rank));
   }
-  if (device_of(tensor) != device_of(query)) {
-    throw std::invalid_argument(std::string(name) + " must be on the device of query");
-  }
-  const host::TensorInfo info = describe(tensor);
-  if (info.address == 0 && tensor.numel() != 0) {  // as after a sharding library frees it
-    throw std::invalid_argument(std::string(name) + " has no memory behind it");
-  }
+  host::TensorInfo info{0, scalar_type(tensor.attr(torch().dtype)), {1, 1, 1, 1}, {0, 0, 0, 0}};
+  copy_to_end(sizes, info.sizes);
+  copy_to_end(call_method(tensor, torch().stride), info.strides);
   return info;
 }
 
-template <size_t kRank>
-Tensor allocate(const char* what, const std::array<int64_t, kRank>& sizes,
-                const std::array<int64_t, kRank>& strides, int32_t dtype, const Tensor& beside) {
-  const auto [device_type, device_index] = device_of(beside);
-  AtenTensorHandle handle = nullptr;
-  if (aoti_torch_empty_strided(kRank, sizes.data(), strides.data(), dtype, device_type,
-                               device_index, &handle) != AOTI_TORCH_SUCCESS) {
-    size_t bytes = aoti_torch_dtype_element_size(dtype);
-    for (const int64_t size : sizes) {
-      bytes *= static_cast<size_t>(size);
-    }
-    // The stable ABI drops the exception. Python knows these first words and restores its type.
-    throw std::runtime_error("CUDA out of memory. b200_attn tried to allocate " +
-                             std::to_string(bytes) + " bytes for " + what + ".");
-  }
-  return Tensor(handle);
-}
-
-// Returns whether it made a copy.
-bool make_usable(Tensor& tensor, host::TensorInfo& info) {
-  if (host::usable_in_place(info)) {
-    return false;
-  }
-  Tensor copy = allocate("a copy of an input", info.sizes, host::packed_strides(info.sizes),
-                         dtype_of(tensor), tensor);
-  TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(copy.get(), tensor.get(), /*non_blocking=*/0));
-  tensor = std::move(copy);
-  info = describe(tensor);
-  return true;
-}
-
-host::PackedOffsets describe_offsets(const Inputs& inputs) {
-  if (!inputs.cu_seq_q || !inputs.cu_seq_k || inputs.mask || inputs.block_mask ||
-      inputs.query.size(0) != 1) {
-    throw std::invalid_argument("cu_seq_q needs cu_seq_k, a batch size of 1, and no masks");
-  }
-  return {describe_input("cu_seq_q", *inputs.cu_seq_q, {1, 1}, inputs.query),
-          describe_input("cu_seq_k", *inputs.cu_seq_k, {1, 1}, inputs.query)};
-}
-
-}  // namespace
-
-host::Call checked_call(const Inputs& inputs, const Options& options) {
-  const Tensor& query = inputs.query;
-  host::Call call{describe_input("query", query, {4, 4}, query),
-                  describe_input("key", inputs.key, {4, 4}, query),
-                  describe_input("value", inputs.value, {4, 4}, query)};
+// `describe_each(name, tensor, ranks)` gives a TensorInfo.
+template <class CallInputs, class Describe>
+host::Call call_of(CallInputs& inputs, const Options& options, Describe describe_each) {
+  host::Call call{describe_each("query", inputs.query, {4, 4}),
+                  describe_each("key", inputs.key, {4, 4}),
+                  describe_each("value", inputs.value, {4, 4})};
   call.scale = options.scale;
   call.tuning = static_cast<Tuning>(options.tuning);
   call.precision = static_cast<Precision>(options.precision);
@@ -138,34 +100,87 @@ host::Call checked_call(const Inputs& inputs, const Options& options) {
     call.causality =
         options.is_lower_right ? host::Causality::kLowerRight : host::Causality::kUpperLeft;
   }
-  if (inputs.mask) {
-    call.mask = describe_input("attn_mask", *inputs.mask, {0, 4}, query);
+  if (!inputs.mask.is_none()) {
+    call.mask = describe_each("attn_mask", inputs.mask, {0, 4});
   }
-  if (inputs.block_mask) {
-    call.blocks = {describe_input("block_mask", *inputs.block_mask, {0, 4}, query),
-                   options.block_rows, options.block_keys};
+  if (!inputs.block_mask.is_none()) {
+    call.blocks = {describe_each("block_mask", inputs.block_mask, {0, 4}), options.block_rows,
+                   options.block_keys};
   }
-  if (inputs.cu_seq_q || inputs.cu_seq_k) {
-    call.packed = describe_offsets(inputs);
+  if (!inputs.cu_seq_q.is_none() || !inputs.cu_seq_k.is_none()) {
+    if (inputs.cu_seq_q.is_none() || inputs.cu_seq_k.is_none() || call.mask || call.blocks ||
+        call.query.sizes.front() != 1) {
+      throw std::invalid_argument("cu_seq_q needs cu_seq_k, a batch size of 1, and no masks");
+    }
+    call.packed = {describe_each("cu_seq_q", inputs.cu_seq_q, {1, 1}),
+                   describe_each("cu_seq_k", inputs.cu_seq_k, {1, 1})};
   }
   host::check_call(call);
   return call;
 }
 
+py::tuple as_tuple(const host::Extents& values) {
+  return py::make_tuple(values[0], values[1], values[2], values[3]);
+}
+
+// It has the dtype and the device of `beside`, and gives `info` its address and these strides.
+Tensor allocate(host::TensorInfo& info, const host::Extents& strides, const Tensor& beside) {
+  Tensor tensor = beside.attr(torch().new_empty_strided)(as_tuple(info.sizes), as_tuple(strides));
+  info.address = address_of(tensor);
+  info.strides = strides;
+  return tensor;
+}
+
+// Returns whether it made a copy.
+bool make_usable(Tensor& tensor, host::TensorInfo& info) {
+  if (host::usable_in_place(info)) {
+    return false;
+  }
+  tensor = allocate(info, host::packed_strides(info.sizes), tensor).attr("copy_")(tensor);
+  return true;
+}
+
+}  // namespace
+
+host::Call described_call(const Inputs& inputs, const Options& options) {
+  return call_of(inputs, options, describe);
+}
+
+host::Call checked_call(Inputs& inputs, const Options& options) {
+  const py::object device = inputs.query.attr(torch().device);
+  return call_of(inputs, options, [&](const char* name, Tensor& tensor, Ranks ranks) {
+    if (!torch().strided.is(py::object(tensor.attr(torch().layout)))) {
+      throw std::invalid_argument(std::string(name) + " must be a dense tensor");
+    }
+    if (!device.equal(tensor.attr(torch().device))) {
+      throw std::invalid_argument(std::string(name) + " must be on the device of query");
+    }
+    if (call_method(tensor, torch().is_neg).cast<bool>()) {  // its memory holds the opposite values
+      tensor = tensor.attr("resolve_neg")();
+    }
+    host::TensorInfo info = describe(name, tensor, ranks);
+    info.address = address_of(tensor);
+    const bool is_empty = std::count(info.sizes.begin(), info.sizes.end(), 0) != 0;
+    if (info.address == 0 && !is_empty) {  // as after a sharding library frees it
+      throw std::invalid_argument(std::string(name) + " has no memory behind it");
+    }
+    return info;
+  });
+}
+
 Buffers prepare(Inputs& inputs, host::Call call, bool with_lse, const host::Device& device) {
-  const host::Extents sizes = call.query.sizes;
+  host::TensorInfo out = call.query;
   Buffers buffers{host::choose_kernel(device, call),
-                  allocate("the output", sizes, host::output_strides(call.query),
-                           dtype_of(inputs.query), inputs.query)};
+                  allocate(out, host::output_strides(call.query), inputs.query)};
+  const py::object new_empty = buffers.out.attr(torch().new_empty);
   if (with_lse) {
-    const host::Extents strides = host::packed_strides({sizes[0], sizes[1], sizes[2], 1});
-    buffers.lse = allocate<3>("the log-sum-exp", {sizes[0], sizes[1], sizes[2]},
-                              {strides[0], strides[1], 1}, aoti_torch_dtype_float32(), buffers.out);
+    const py::tuple rows = py::make_tuple(out.sizes[0], out.sizes[1], out.sizes[2]);
+    buffers.lse = new_empty(rows, "dtype"_a = torch().float32);
   }
   if (host::is_empty(call)) {
-    TORCH_ERROR_CODE_CHECK(aoti_torch_zero_(buffers.out.get()));
-    if (buffers.lse) {
-      torch::stable::fill_(*buffers.lse, -std::numeric_limits<double>::infinity());
+    buffers.out.attr("zero_")();
+    if (with_lse) {
+      buffers.lse.attr("fill_")(-std::numeric_limits<double>::infinity());
     }
     return buffers;
   }
@@ -173,19 +188,24 @@ Buffers prepare(Inputs& inputs, host::Call call, bool with_lse, const host::Devi
   buffers.copies += make_usable(inputs.query, call.query) ? 1 : 0;
   buffers.copies += make_usable(inputs.key, call.key) ? 1 : 0;
   buffers.copies += make_usable(inputs.value, call.value) ? 1 : 0;
-  const host::Plan& plan = buffers.plan.emplace(
-      host::make_plan(host::make_problem(call, describe(buffers.out), address_of(buffers.lse)),
-                      buffers.choice, device.sm_count));
+  const host::Plan& plan = buffers.plan.emplace(host::make_plan(
+      host::make_problem(call, out, address_of(buffers.lse)), buffers.choice, device.sm_count));
   if (const size_t bytes = plan.workspace.bytes; bytes != 0) {
     // PyTorch aligns CUDA memory to 512 bytes, which is more than the plan asks.
-    buffers.workspace = allocate<1>("scratch memory", {static_cast<int64_t>(bytes)}, {1},
-                                    aoti_torch_dtype_uint8(), buffers.out);
+    buffers.workspace = new_empty(bytes, "dtype"_a = torch().uint8);
   }
   return buffers;
 }
 
-uint64_t address_of(const std::optional<Tensor>& tensor) {
-  return tensor ? read_only_address(*tensor) : 0;
+int32_t cuda_ordinal(const Tensor& query) {
+  if (!query.attr(torch().is_cuda).cast<bool>()) {
+    throw std::invalid_argument("query must be on a CUDA device");
+  }
+  return call_method(query, torch().get_device).cast<int32_t>();
+}
+
+uint64_t address_of(const Tensor& tensor) {
+  return tensor.is_none() ? 0 : call_method(tensor, torch().data_ptr).cast<uint64_t>();
 }
 
 }  // namespace b200_attn::bindings

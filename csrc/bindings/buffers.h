@@ -1,23 +1,28 @@
 // The tensors of one call: checked, copied where TMA cannot address them, and allocated. Nothing
 // here needs a GPU.
+//
+// Tensors are handled as Python objects. LibTorch's stable ABI would turn a failed allocation into
+// an error code, and print its stack trace even if the program catches the exception.
 #pragma once
 
-#include <torch/csrc/stable/tensor.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <cstdint>
 #include <optional>
+#include <utility>
 
 #include "host/call.h"
 #include "host/plan.h"
 
 namespace b200_attn::bindings {
 
-using torch::stable::Tensor;
+using Tensor = pybind11::object;  // or None, where it is optional
 
 struct Inputs {
   Tensor query, key, value;
-  std::optional<Tensor> mask, block_mask;
-  std::optional<Tensor> cu_seq_q, cu_seq_k;  // with them, query, key and value are packed
+  Tensor mask, block_mask;
+  Tensor cu_seq_q, cu_seq_k;  // with them, query, key and value are packed
 };
 
 struct Options {
@@ -35,19 +40,43 @@ struct Options {
 struct Buffers {
   host::Choice choice;
   Tensor out;
-  std::optional<Tensor> lse = std::nullopt;
-  std::optional<Tensor> workspace = std::nullopt;
+  Tensor lse = pybind11::none();
+  Tensor workspace = pybind11::none();
   std::optional<host::Plan> plan = std::nullopt;  // absent if the results are complete
   int64_t copies = 0;                             // of query, key and value
 };
 
-// Throws std::invalid_argument, naming the argument, unless the kernels can serve the call.
-host::Call checked_call(const Inputs& inputs, const Options& options);
+// Throws as host::check_call does. The inputs need only a dtype, a shape and strides.
+host::Call described_call(const Inputs& inputs, const Options& options);
+
+// The same for real tensors, with their addresses. Replaces in `inputs` any that it must resolve.
+host::Call checked_call(Inputs& inputs, const Options& options);
 
 // Replaces in `inputs` the tensors that it copies. They must outlive the launches' enqueueing.
 Buffers prepare(Inputs& inputs, host::Call call, bool with_lse, const host::Device& device);
 
-// 0 for no tensor.
-uint64_t address_of(const std::optional<Tensor>& tensor);
+// Throws std::invalid_argument if it is on another kind of device.
+int32_t cuda_ordinal(const Tensor& query);
+
+// 0 for None.
+uint64_t address_of(const Tensor& tensor);
+
+// Defines a Python function of some `Leading` arguments and then a call's, which _C.pyi lists.
+// It returns `body(leading..., inputs, options, with_lse)`.
+template <class... Leading, class Body>
+void define_for_calls(pybind11::module_& module, const char* name, Body body) {
+  module.def(name, [body](Leading... leading, Tensor query, Tensor key, Tensor value, Tensor mask,
+                          bool is_causal, std::optional<double> scale, bool with_lse,
+                          bool is_lower_right, Tensor block_mask, int64_t block_rows,
+                          int64_t block_keys, Tensor cu_seq_q, Tensor cu_seq_k, int64_t tuning,
+                          int64_t precision, bool is_pinned, std::optional<double> least_density) {
+    return body(leading...,
+                Inputs{std::move(query), std::move(key), std::move(value), std::move(mask),
+                       std::move(block_mask), std::move(cu_seq_q), std::move(cu_seq_k)},
+                Options{is_causal, is_lower_right, scale, block_rows, block_keys, tuning, precision,
+                        is_pinned, least_density},
+                with_lse);
+  });
+}
 
 }  // namespace b200_attn::bindings

@@ -1,20 +1,14 @@
-// The Python module: facts about the build, the table of kernels, and the forks' tallies. It
-// handles no tensors. Importing it also registers the ops.
+// The Python module: facts about the build, the table of kernels, and the launch of a call.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <optional>
 #include <stdexcept>
-#include <string>
 #include <string_view>
-#include <tuple>
-#include <utility>
-#include <vector>
 
+#include "bindings/forward.h"
 #include "host/call.h"
 #include "host/driver.h"
 #include "host/kernels.h"
-#include "host/launch.h"
 
 namespace b200_attn::bindings {
 namespace {
@@ -54,46 +48,9 @@ std::string_view name_of(Tuning tuning) {
   throw std::logic_error("b200_attn: not a Tuning");
 }
 
-DataType data_type_named(const std::string& name) {
-  for (const host::Kernel& kernel : host::kernels()) {
-    if (kernel.features && name_of(kernel.features->dtype) == name) {
-      return kernel.features->dtype;
-    }
-  }
-  throw std::invalid_argument("no kernel takes the dtype " + name);
-}
-
-// The SM count, the heads in the whole batch, the number of keys, and the size of a group.
-using Workload = std::tuple<int, int64_t, int64_t, int64_t>;
-
-host::Kernel choose_kernel(int arch, const std::string& dtype, int head_dim, bool masked,
-                           int64_t block_rows, int tuning, bool causal_or_packed, int64_t q_len,
-                           const std::optional<Workload>& workload, int precision) {
-  host::Demand demand{data_type_named(dtype),      head_dim,         masked, block_rows,
-                      static_cast<Tuning>(tuning), causal_or_packed, q_len};
-  if (workload) {
-    const auto [sm_count, heads, kv_len, group] = *workload;
-    demand.workload = {sm_count, heads, kv_len, group};
-  }
-  demand.precision = static_cast<Precision>(precision);
-  return *host::choose_kernel(arch, demand).attention;
-}
-
-int precision_for(int wanted, bool mask_is_bool, bool mask_varies_by_row, bool mask_varies_by_head,
-                  bool is_grouped, double scale) {
-  const host::MaskKind mask{mask_is_bool, mask_varies_by_row, mask_varies_by_head};
-  return static_cast<int>(
-      host::precision_for(static_cast<Precision>(wanted), mask, is_grouped, scale));
-}
-
-std::vector<std::pair<uint64_t, uint64_t>> read_tallies(int ordinal) {
-  host::Gpu& gpu = host::Gpu::get(ordinal);
-  gpu.make_current();
-  std::vector<std::pair<uint64_t, uint64_t>> pairs;
-  for (const Tally& tally : gpu.read_tallies()) {
-    pairs.emplace_back(tally.eight_bit, tally.exact);
-  }
-  return pairs;
+int choose_kernel(int arch, int sm_count, const Inputs& inputs, const Options& options,
+                  bool /*with_lse*/) {
+  return host::choose_kernel({arch, sm_count}, described_call(inputs, options)).attention->index;
 }
 
 py::memoryview cubin_of(const host::Kernel& kernel) {
@@ -104,12 +61,7 @@ py::memoryview cubin_of(const host::Kernel& kernel) {
 void define(py::module_& module) {
   module.attr("CUDA_VERSION") = CUDA_VERSION;
   module.attr("MIN_DRIVER_VERSION") = host::kMinDriverVersion;
-  module.attr("MAX_LENGTH") = kMaxLength;
-  module.attr("MAX_PACKED_LENGTH") = kWindowRows;
-  module.attr("MAX_QUERY_TILES") = host::kMaxQueryTiles;
-  module.attr("MAX_BLOCK_SIZE") = host::kMaxBlockSize;
   module.attr("MAX_SCALE") = host::kMaxScale;
-  module.attr("TALLIES") = kTallies;
 
   py::class_<host::Features>(module, "Features")
       .def_property_readonly("dtype", [](const host::Features& of) { return name_of(of.dtype); })
@@ -133,14 +85,8 @@ void define(py::module_& module) {
 
   module.def("driver_version", &host::driver_version);
   module.def("kernels", &host::kernels);
-  module.def("choose_kernel", &choose_kernel, py::arg("arch"), py::arg("dtype"),
-             py::arg("head_dim"), py::arg("masked"), py::arg("block_rows") = 0,
-             py::arg("tuning") = 0, py::arg("causal_or_packed") = false, py::arg("q_len") = 0,
-             py::arg("workload") = py::none(), py::arg("precision") = 0);
-  module.def("read_tallies", &read_tallies);
-  module.def("precision_for", &precision_for, py::arg("wanted"), py::arg("mask_is_bool") = true,
-             py::arg("mask_varies_by_row") = false, py::arg("mask_varies_by_head") = false,
-             py::arg("is_grouped") = false, py::arg("scale") = 1.0);
+  define_for_calls<int, int>(module, "choose_kernel", choose_kernel);
+  define_for_calls(module, "forward", forward);
 }
 
 }  // namespace

@@ -5,13 +5,6 @@
 #include "helpers/ranking.cuh"
 
 namespace b200_attn {
-
-// The host finds them by this name. As a part of the module they start at zero and are never freed,
-// whatever stream or graph comes first.
-extern "C" {
-__device__ Tally fork_tallies[kTallies];
-}
-
 namespace {
 
 // Over all rows of the index. The whole CTA calls it.
@@ -31,7 +24,7 @@ __device__ __forceinline__ int kept_tiles(const ForkParams& params) {
 #pragma unroll
     for (const int count : counts) kept += count;
   }
-  return scan_cta(kept, [](int a, int b) { return a + b; }).total;
+  return sum_cta(kept).total;
 }
 
 }  // namespace
@@ -44,10 +37,6 @@ extern "C" __global__ void __launch_bounds__(kRankingThreads)
 
   *ptx::global_pointer<int>(params.eight_bit_tickets_address) = pays ? 0 : params.entries;
   *ptx::global_pointer<int>(params.exact_tickets_address) = pays ? params.entries : 0;
-  if (params.tally_address != 0) {
-    Tally* tally = ptx::global_pointer<Tally>(params.tally_address);
-    atomicAdd(pays ? &tally->eight_bit : &tally->exact, 1);
-  }
 }
 
 }  // namespace b200_attn

@@ -1,17 +1,59 @@
 // Turns the offsets of packed sequences into the list of Sequences, those with the most keys first.
 //
-// The offsets are not trusted. Each is clamped to its tensor, and a query offset is also raised to
-// the largest before it, so every query row belongs to exactly one Sequence. The rows before the
-// first offset and after the last make two more, which have no keys and so give zeros.
+// Offsets must be in order and within their tensor, but for an unused tail of zeros or -1, which
+// stands for empty sequences. Any others fail an assertion. The rows before the first offset and
+// after the last make two more Sequences, which have no keys and so give zeros.
+#include <cassert>
+
 #include "helpers/ranking.cuh"
 #include "helpers/tickets.cuh"
 
 namespace b200_attn {
 namespace {
 
+__device__ __forceinline__ int given_offset(const Offsets& offsets, int index) {
+  return ptx::global_pointer<const int>(offsets.address)[index * offsets.stride];
+}
+
 __device__ __forceinline__ int read_offset(const Offsets& offsets, int index) {
-  const int offset = ptx::global_pointer<const int>(offsets.address)[index * offsets.stride];
-  return min(max(offset, 0), offsets.total);
+  return max(given_offset(offsets, index), 0);
+}
+
+// What a thread finds in its run of offsets. The first offset that falls begins the tail.
+struct RunCheck {
+  __device__ __forceinline__ RunCheck(const Offsets& offsets, const Run& run, int count) {
+#pragma unroll 1
+    for (int index = run.begin; index < min(run.end, count); ++index) {
+      const int offset = given_offset(offsets, index);
+      const bool is_filler = offset == 0 || offset == -1;
+      has_fallen |= offset < (index > 0 ? given_offset(offsets, index - 1) : 0);
+      is_legal_alone &= has_fallen ? is_filler : offset <= offsets.total;
+      is_all_filler &= is_filler;
+    }
+  }
+
+  __device__ __forceinline__ void require_legal(bool is_in_tail, const char* message) const {
+    if (!(is_in_tail ? is_all_filler : is_legal_alone))
+      __assert_fail(message, "b200_attn", 0, "attention_varlen");
+  }
+
+  bool has_fallen = false;
+  bool is_legal_alone = true;
+  bool is_all_filler = true;
+};
+
+// The whole CTA calls it.
+__device__ __forceinline__ void check_offsets(const ListParams& params, const Run& run) {
+  const RunCheck q(params.q, run, params.count - 1);
+  const RunCheck kv(params.kv, run, params.count - 1);
+  constexpr int kKeyUnit = 2 * kRankingThreads;  // so that one sum counts both kinds of fall
+  const int falls = sum_cta(q.has_fallen + kv.has_fallen * kKeyUnit).before;
+  q.require_legal(
+      falls % kKeyUnit != 0,
+      "cu_seq_q must be in order and within the rows of query, but for a tail of 0 or -1");
+  kv.require_legal(
+      falls >= kKeyUnit,
+      "cu_seq_k must be in order and within the rows of key, but for a tail of 0 or -1");
 }
 
 // Sequence 0 is that of the leading rows, so sequence i ends at offset i.
@@ -51,6 +93,7 @@ extern "C" __global__ void __launch_bounds__(kRankingThreads)
   for (int index = run.begin; index < run.end; ++index)
     q_end = max(q_end, query_end(params, index));
   const int q_begin = scan_cta(q_end, [](int a, int b) { return max(a, b); }).before;
+  check_offsets(params, run);
 
   Placement in_list;
   Placement in_entries;

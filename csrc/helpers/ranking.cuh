@@ -59,6 +59,10 @@ __device__ __forceinline__ Scan scan_cta(int value, Combine combine) {
           __shfl_sync(ptx::kAllLanes, up_to_warp, kWarpSize - 1)};
 }
 
+__device__ __forceinline__ Scan sum_cta(int value) {
+  return scan_cta(value, [](int a, int b) { return a + b; });
+}
+
 // Finds where a thread's elements of the CTA's octave go, when each takes up some room.
 class Placement {
  public:
@@ -69,9 +73,8 @@ class Placement {
 
   // The room ahead of the first of them. The whole CTA calls it, once every element is counted.
   __device__ __forceinline__ int start() const {
-    const auto add = [](int a, int b) { return a + b; };
-    const int costlier = scan_cta(costlier_, add).total;
-    return costlier + scan_cta(own_, add).before;
+    const int costlier = sum_cta(costlier_).total;
+    return costlier + sum_cta(own_).before;
   }
 
  private:

@@ -130,12 +130,11 @@ void check_offsets(const PackedOffsets& offsets, const Call& call) {
   }
   const Extents& sizes = call.query.sizes;
   if (sizes[kRow] > kWindowRows || call.key.sizes[kRow] > kWindowRows) {
-    throw std::invalid_argument("query and key may have at most 2^30 packed rows");
+    throw std::overflow_error("there are more than 2^30 packed rows");
   }
   // Each sequence may end in a part of a tile.
   if (sizes[kRow] / kQueryTile + count + 1 > kMaxQueryTiles / std::max<int64_t>(sizes[kHead], 1)) {
-    throw std::invalid_argument("cu_seq_q has so many sequences that query may have more than " +
-                                std::to_string(kMaxQueryTiles) + " tiles of 128 rows");
+    throw std::overflow_error("the sequences may have more than 2^30 tiles of 128 rows");
   }
 }
 
@@ -215,13 +214,11 @@ void check_call(const Call& call) {
     throw std::invalid_argument("least_density must be from 0 to 1");
   }
   if (sizes[kRow] > kMaxLength || call.key.sizes[kRow] > kMaxLength) {
-    throw std::invalid_argument("query and key may have a length of at most " +
-                                std::to_string(kMaxLength));
+    throw std::overflow_error("a length is beyond 2^31 - 1024");
   }
   if (!is_empty(call) &&
       sizes[kBatch] * sizes[kHead] * ceil_div(sizes[kRow], kQueryTile) > kMaxQueryTiles) {
-    throw std::invalid_argument("query " + to_string(sizes) + " has more than " +
-                                std::to_string(kMaxQueryTiles) + " tiles of 128 rows");
+    throw std::overflow_error("query has more than 2^30 tiles of 128 rows");
   }
 }
 

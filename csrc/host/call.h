@@ -56,7 +56,8 @@ inline constexpr double kMaxScale = 1e30;
 inline constexpr int64_t kMaxBlockSize = int64_t{1} << 30;
 
 // Throws std::invalid_argument, naming the argument, unless the dtypes and sizes suit the kernels
-// and each other. Nothing later checks them again.
+// and each other, and std::overflow_error if a valid call is beyond the kernels' limits. Nothing
+// later checks them again.
 void check_call(const Call& call);
 
 // Of a checked call.

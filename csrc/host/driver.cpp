@@ -36,12 +36,10 @@ Driver load_driver() {
   look_up(api.exchange_capture_mode, "cuThreadExchangeStreamCaptureMode");
   look_up(api.library_load_data, "cuLibraryLoadData");
   look_up(api.library_get_kernel, "cuLibraryGetKernel");
-  look_up(api.library_get_global, "cuLibraryGetGlobal");
   look_up(api.kernel_get_function, "cuKernelGetFunction");
   look_up(api.kernel_set_attribute, "cuKernelSetAttribute");
   look_up(api.tensor_map_encode_tiled, "cuTensorMapEncodeTiled");
   look_up(api.launch_kernel, "cuLaunchKernelEx");
-  look_up(api.copy_to_host, "cuMemcpyDtoH_v2");
   return api;
 }
 

@@ -18,12 +18,10 @@ struct Driver {
   decltype(&cuThreadExchangeStreamCaptureMode) exchange_capture_mode;
   decltype(&cuLibraryLoadData) library_load_data;
   decltype(&cuLibraryGetKernel) library_get_kernel;
-  decltype(&cuLibraryGetGlobal) library_get_global;
   decltype(&cuKernelGetFunction) kernel_get_function;
   decltype(&cuKernelSetAttribute) kernel_set_attribute;
   decltype(&cuTensorMapEncodeTiled) tensor_map_encode_tiled;
   decltype(&cuLaunchKernelEx) launch_kernel;
-  decltype(&cuMemcpyDtoH_v2) copy_to_host;
 };
 
 // The CUDA version that the driver supports, as 1000 * major + 10 * minor, or 0 with no driver.

@@ -52,9 +52,11 @@ std::vector<Kernel> read_table() {
 #define ARCHITECTURE(arch, family, ...) architectures.push_back({arch, #family});
 #define ATTENTION(family, name, ...) \
   rows.push_back(attention_row<family::Config<Variant<__VA_ARGS__>>>(#family, #name));
+#define FOR_TESTS ATTENTION
 #define HELPER(name) rows.push_back(helper_row(#name));
 #include "variants.def"
 #undef HELPER
+#undef FOR_TESTS
 #undef ATTENTION
 #undef ARCHITECTURE
 

@@ -64,7 +64,7 @@ void Gpu::make_current() const {
   }
 }
 
-Gpu::Loaded Gpu::loaded(const Kernel& entry) {
+CUkernel Gpu::loaded(const Kernel& entry) {
   const std::lock_guard lock(mutex_);
   if (const auto found = kernels_.find(entry.index); found != kernels_.end()) {
     return found->second;
@@ -84,30 +84,11 @@ Gpu::Loaded Gpu::loaded(const Kernel& entry) {
   // The driver loads lazily. Asking for the function makes it load now, in relaxed mode.
   CUfunction function = nullptr;
   check(api.kernel_get_function(&function, kernel), "load", name);
-  return kernels_[entry.index] = {library, kernel};
-}
-
-uint64_t Gpu::tally_address(int64_t index) {
-  if (index < 0 || index >= kTallies) {
-    throw std::out_of_range("b200_attn: there is no tally " + std::to_string(index));
-  }
-  CUlibrary library = loaded(helper_kernel(device_.arch, "choose_precision")).library;
-  const RelaxedCaptureMode relaxed;
-  CUdeviceptr first = 0;
-  check(driver().library_get_global(&first, nullptr, library, "fork_tallies"), "find",
-        "the tallies");
-  return first + index * sizeof(Tally);
-}
-
-std::vector<Tally> Gpu::read_tallies() {
-  std::vector<Tally> tallies(kTallies);
-  check(driver().copy_to_host(tallies.data(), tally_address(0), kTallies * sizeof(Tally)), "read",
-        "the tallies");
-  return tallies;
+  return kernels_[entry.index] = kernel;
 }
 
 void Gpu::launch(Launch& launch, CUstream stream) {
-  CUkernel kernel = loaded(*launch.kernel).kernel;
+  CUkernel kernel = loaded(*launch.kernel);
   encode_tensor_maps(launch, driver().tensor_map_encode_tiled);
 
   std::array<CUlaunchAttribute, 2> attributes{};

@@ -5,7 +5,6 @@
 
 #include <map>
 #include <mutex>
-#include <vector>
 
 #include "host/launch_args.h"
 #include "host/problem.h"
@@ -28,25 +27,14 @@ class Gpu {
   // Encodes the launch's tensor maps into its parameters and enqueues it.
   void launch(Launch& launch, CUstream stream);
 
-  // Of one of the kTallies that forks count in. Throws std::out_of_range for any other index.
-  uint64_t tally_address(int64_t index);
-
-  // All of them, as they are now. It does not wait for the launches on PyTorch's streams.
-  std::vector<Tally> read_tallies();
-
  private:
-  struct Loaded {
-    CUlibrary library;
-    CUkernel kernel;
-  };
-
-  Loaded loaded(const Kernel& entry);
+  CUkernel loaded(const Kernel& entry);
 
   CUdevice handle_ = 0;
   CUcontext primary_context_ = nullptr;
   Device device_;
-  std::mutex mutex_;               // guards kernels_
-  std::map<int, Loaded> kernels_;  // by index in the table
+  std::mutex mutex_;                 // guards kernels_
+  std::map<int, CUkernel> kernels_;  // by index in the table
 };
 
 }  // namespace b200_attn::host

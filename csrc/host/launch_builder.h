@@ -26,7 +26,7 @@ class LaunchBuilder {
   [[nodiscard]] Launch merge_splits() const;
 
   // In quantise_launches.cpp.
-  [[nodiscard]] Launch choose_precision(const Fork& fork, uint64_t tally_address) const;
+  [[nodiscard]] Launch choose_precision(const Fork& fork) const;
   [[nodiscard]] Launch measure_channels() const;
   [[nodiscard]] Launch finish_channels() const;
   [[nodiscard]] Launch quantise() const;

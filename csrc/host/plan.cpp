@@ -82,8 +82,7 @@ Plan make_plan(const Problem& problem, const Choice& choice, int sm_count) {
           lay_out_workspace(problem, schedule, sm_count, choice)};
 }
 
-std::vector<Launch> launches_of(const Plan& plan, uint64_t workspace_address,
-                                uint64_t tally_address) {
+std::vector<Launch> launches_of(const Plan& plan, uint64_t workspace_address) {
   const LaunchBuilder build(plan, workspace_address);
   const Workspace& needs = plan.workspace;
   std::vector<Launch> launches;
@@ -102,7 +101,7 @@ std::vector<Launch> launches_of(const Plan& plan, uint64_t workspace_address,
     launches.push_back(build.reset_tickets());
   }
   if (plan.fork) {
-    launches.push_back(build.choose_precision(*plan.fork, tally_address));
+    launches.push_back(build.choose_precision(*plan.fork));
   }
   if (needs.order) {
     launches.push_back(build.order_entries());

@@ -43,9 +43,7 @@ struct Plan {
 // `choice` is what choose_kernel() gave for the problem's call.
 Plan make_plan(const Problem& problem, const Choice& choice, int sm_count);
 
-// In stream order. `workspace_address` is aligned to 256 bytes. A fork counts its outcome in the
-// Tally at `tally_address`, unless that is 0.
-std::vector<Launch> launches_of(const Plan& plan, uint64_t workspace_address,
-                                uint64_t tally_address);
+// In stream order. `workspace_address` is aligned to 256 bytes.
+std::vector<Launch> launches_of(const Plan& plan, uint64_t workspace_address);
 
 }  // namespace b200_attn::host

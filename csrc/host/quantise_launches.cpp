@@ -44,7 +44,7 @@ Scales LaunchBuilder::scales() const {
           narrow(problem_.v_heads)};
 }
 
-Launch LaunchBuilder::choose_precision(const Fork& fork, uint64_t tally_address) const {
+Launch LaunchBuilder::choose_precision(const Fork& fork) const {
   const MaskTiles tiles = indexed_tiles(problem_);
   ForkParams params;
   params.kept_address = address_of(plan_.workspace.kept_tiles);
@@ -54,7 +54,6 @@ Launch LaunchBuilder::choose_precision(const Fork& fork, uint64_t tally_address)
   params.entries = plan_.schedule.entries;
   params.eight_bit_tickets_address = address_of(plan_.workspace.tickets);
   params.exact_tickets_address = address_of(plan_.workspace.exact_tickets);
-  params.tally_address = tally_address;
   return make_launch(helper("choose_precision"), 1, kRankingThreads, params);
 }
 

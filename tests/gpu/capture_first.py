@@ -18,6 +18,6 @@ if __name__ == "__main__":
     inputs.value.normal_()
     graph.replay()
     check(inputs, out, lse)
-    assert not any("8bit" in kernel for kernel in b200_attn.stats().kernels)
+    assert any("8bit" in kernel for kernel in b200_attn.stats().kernels)
     assert_same_bits(forked, b200_attn.attention(**long))
     print("replayed")

@@ -7,11 +7,6 @@ from tests.support.code_bases import CODE_BASES, check_code_base
 pytestmark = [pytest.mark.gpu, pytest.mark.huge]
 
 
-@pytest.fixture(autouse=True)
-def strict_mode():
-    """Off, since it would override the patch's choice of SDPA. The counters are checked instead."""
-
-
 @pytest.mark.parametrize("name", CODE_BASES)
 def test_every_call_is_served_without_flash_attn(name, install, monkeypatch, record_property):
     record_property("figure", check_code_base(name, "cuda", True, monkeypatch))

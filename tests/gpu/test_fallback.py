@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import b200_attn
 from b200_attn import _warnings
-from tests.support.gpu import assert_same_bits
+from tests.support.gpu import assert_same_bits, normal
 from tests.support.oracle import Inputs, assert_lse_close, oracle, relative_l2
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:b200_attn is falling back")]
@@ -71,3 +71,19 @@ def test_lse_of_a_declined_call():
     expected = oracle(inputs)
     assert relative_l2(out, expected.out) < 1e-5
     assert_lse_close(lse, expected.lse)
+
+
+def test_a_graph_with_dynamic_lengths_leaves_decoding_to_sdpa():
+    def attend(query, key):
+        return F.scaled_dot_product_attention(query, key, key, enable_gqa=True)
+
+    torch.compiler.reset()
+    compiled, key = torch.compile(attend, fullgraph=True, dynamic=True), normal(1, 8, 1, 8192).key
+    for q_len, served in ((4096, 1), (2, 0), (1, 0)):
+        query = normal(1, 64, q_len, 1).query
+        b200_attn.stats(reset=True)
+        with b200_attn.patch():
+            out = compiled(query, key)
+        assert b200_attn.stats().served == served
+        ours = b200_attn.attention(query, key, key, enable_gqa=True)
+        assert_same_bits(out, ours if served else attend(query, key))

@@ -1,5 +1,6 @@
-"""A masked 8-bit call goes to the exact kernel if it keeps too little, and `stats` shows it."""
+"""A masked 8-bit call goes to the exact kernel if it keeps too little."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -43,7 +44,7 @@ def expected(inputs, density):
 
 @pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("mask", [blocks, keys])
-def test_the_mask_decides_with_no_wait_and_stats_shows_it(mask, is_compiled):
+def test_the_mask_decides_with_no_wait(mask, is_compiled):
     torch.compiler.reset()
     attend = torch.compile(eight_bit, fullgraph=True) if is_compiled else eight_bit
     densities = SPARSE, DENSE, SPARSE
@@ -54,7 +55,7 @@ def test_the_mask_decides_with_no_wait_and_stats_shows_it(mask, is_compiled):
     (slept := torch.cuda.Event()).record()
     results = [attend(**inputs.arguments()) for inputs in calls]
     assert not slept.query()
-    assert counts() == (1, 2)
+    assert counts() == (3, 0)
     assert_same_bits(results, list(map(expected, calls, densities)))
 
 
@@ -64,25 +65,22 @@ def test_a_cuda_graph_chooses_anew_at_each_replay():
     counts()
     with torch.cuda.graph(graph):
         out = eight_bit(**inputs.arguments())
-        assert b200_attn.stats().served == 1  # which must not spoil the capture
-    for _ in range(3):
-        graph.replay()
-    assert counts() == (0, 1)
+        with ThreadPoolExecutor(1) as pool:  # a wait for the GPU would spoil the capture
+            assert pool.submit(b200_attn.stats).result().served == 1
     for density in (DENSE, SPARSE, DENSE):
         inputs.block_mask.copy_(blocks(density)["block_mask"])
         graph.replay()
         assert_same_bits(out, expected(inputs, density))
 
 
-def test_two_streams_share_a_tally():
+def test_two_streams_choose_apart():
     calls = {density: long_inputs(**blocks(density)) for density in (SPARSE, DENSE)}
     streams, results = {density: torch.cuda.Stream() for density in calls}, {}
-    counts()
     torch.cuda.synchronize()
     for _ in range(5):
         for density, inputs in calls.items():
             with torch.cuda.stream(streams[density]):
                 results[density] = eight_bit(**inputs.arguments())
-    assert counts() == (5, 5)
+    torch.cuda.synchronize()
     for density, inputs in calls.items():
         assert_same_bits(results[density], expected(inputs, density))

@@ -30,7 +30,7 @@ _NAMES += [
     "blocks_split-bf16_d128",
     "packed_causal-bf16_d128",
     "packed_pairs-fp16_d64",
-    "packed_offsets_out_of_order-bf16_d128",
+    "packed_offsets_tail_of_zeros-bf16_d128",
 ]
 
 

@@ -1,12 +1,14 @@
-"""Invalid input raises an error that names the argument, and leaves the CUDA context usable."""
+"""Invalid input raises an error that names the argument. Only bad values end the context."""
 
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
 
 import b200_attn
-from tests.support.gpu import normal, run_and_check
+from tests.support.gpu import ROOT, assert_same_bits, normal, run_and_check
 
 pytestmark = pytest.mark.gpu
 
@@ -37,7 +39,6 @@ _UNSERVED = {
     "fp32": ("query", lambda query: query.float()),
     "head_size": ("query", lambda query: query[..., :32]),
     "value_head_size": ("value", lambda value: value[..., :32]),
-    "too_long": ("query", lambda query: query[:, :, :1].expand(-1, -1, 2**31, -1)),
     "gradient": ("query", lambda query: query.detach().requires_grad_()),
     "scale": ("scale", lambda scale: math.nan),
 }
@@ -63,8 +64,51 @@ def test_through_the_op(name):
     assert_rejected(torch.ops.b200_attn.attention, *(_INVALID | _UNSERVED)[name])
 
 
-def test_out_of_memory_is_pytorchs_error():
+def test_out_of_memory_is_pytorchs_error_and_prints_nothing(capfd):
     valid = normal(1, 1, 1, 5)
     with pytest.raises(torch.OutOfMemoryError):
         b200_attn.attention(valid.query.expand(1, 4096, 2**20, -1), valid.key, valid.value)  # 1 TiB
     run_and_check(valid)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_with_no_room_for_8_bits_the_call_is_exact(has_eight_bits, capfd):
+    arguments = normal(1, 12, 32768, 32768).arguments()
+    assert "8bit" in b200_attn.explain(**arguments, precision="8bit").kernel
+    exact = b200_attn.attention(**arguments)
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + 1.5 * exact.nbytes  # 8 bits need 2.5 times as much
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        out = b200_attn.attention(**arguments, precision="8bit")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert_same_bits(out, exact)
+    assert capfd.readouterr() == ("", "")
+
+
+_BAD_VALUES = """
+import torch, b200_attn
+x = torch.zeros(300, 2, 64, dtype=torch.bfloat16, device="cuda")
+ints = lambda *values: torch.tensor(values, dtype=torch.int32, device="cuda")
+with b200_attn.strict():
+    b200_attn.{}
+torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        ("attention_varlen(x, x, x, ints(0, 100, 900), ints(0, 100, 300), 1, 1)", "cu_seq_q"),
+        ("attention_varlen(x, x, x, ints(0, 1, 2, 3), ints(0, 200, 100, 300), 1, 1)", "cu_seq_k"),
+        ("attention_varlen(x, x[:0], x[:0], ints(0, 300), ints(0, 300), 1, 1)", "cu_seq_k"),
+        ("masks.from_indices(ints(7)[None], ints(1), 7)", "indices"),
+    ],
+    ids=["out of range", "out of order", "no launch", "a block"],
+)
+def test_a_bad_value_fails_an_assertion_that_names_it(call, name):
+    command = sys.executable, "-c", _BAD_VALUES.format(call)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=200)
+    assert "device-side assert" in done.stderr
+    assert f"Assertion `{name} " in done.stderr + done.stdout, done.stderr

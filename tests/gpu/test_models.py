@@ -1,12 +1,14 @@
 """Real models under `patch`, at their published widths and lengths."""
 
 import copy
+import re
 
 import pytest
 import torch
 
 import b200_attn
-from b200_attn._kernels import launch
+from b200_attn import _C
+from b200_attn._pattern import PLAIN
 from tests.support.oracle import Inputs, check, relative_l2, sample_rows
 
 pytest.importorskip("diffusers")
@@ -27,12 +29,11 @@ def strict_mode():
 @pytest.fixture
 def launch_errors(monkeypatch):
     """Checks each launch against float64, since a small error does not reach the output."""
-    unchecked, errors = launch.launch, []
+    unchecked, errors = _C.forward, []
 
-    def checked(query, key, value, mask, causal, scale, with_lse, pattern, *choices, **named):
-        assert pattern is None
-        arguments = query, key, value, mask, causal, scale, with_lse, None, *choices
-        out, *rest = unchecked(*arguments, **named)
+    def checked(query, key, value, mask, causal, scale, with_lse, *others):
+        assert others[: len(PLAIN)] == PLAIN
+        out, *rest = unchecked(query, key, value, mask, causal, scale, with_lse, *others)
 
         def outer_heads(tensor):
             return None if tensor is None else tensor[:, :: max(1, tensor.size(1) - 1)]
@@ -42,14 +43,22 @@ def launch_errors(monkeypatch):
         errors.append(check(inputs, outer_heads(out), rows=rows))
         return out, *rest
 
-    monkeypatch.setattr(launch, "launch", checked)
+    monkeypatch.setattr(_C, "forward", checked)
     return errors
 
 
-def assert_counts(served, declined=0, copies=0):
+def assert_counts(served):
     stats = b200_attn.stats(reset=True)
-    assert (stats.served, stats.declined, stats.copies) == (served, declined, copies), stats
-    assert set(stats.reasons) <= {"SDPA is faster at this shape"}
+    assert (stats.served, stats.declined, stats.copies) == (served, 0, 0), stats
+
+
+def assert_only_short_calls_are_left(calls):
+    """Such as those within a prompt or a sound track."""
+    stats = b200_attn.stats(reset=True)
+    assert (stats.served + stats.declined, stats.copies) == (calls, 0), stats
+    for row in (row for row in stats.rows if row.kernel is None):
+        assert row.reason == "SDPA is faster at this shape"
+        assert min(map(int, re.findall(r"(\d+),\d+]", row.shape))) <= 256, stats
 
 
 @pytest.mark.huge
@@ -65,12 +74,12 @@ def test_the_calls_are_served_and_the_output_agrees(name, launch_errors, record_
         f"{name}: {difference:.2e} from stock, worst attention row "
         f"{max(launch_errors, default=0):.2e} from float64\n{b200_attn.stats()}",
     )
-    assert_counts(*denoiser.counts)
+    assert_only_short_calls_are_left(denoiser.attention_calls)
     assert difference <= denoisers.TOLERANCE
 
     with b200_attn.patch(denoiser.model):
         assert torch.equal(denoiser.step(), patched)
-    assert_counts(*denoiser.counts)
+    assert_only_short_calls_are_left(denoiser.attention_calls)
 
 
 @pytest.mark.huge
@@ -91,7 +100,7 @@ def test_the_diffusers_backend_gives_the_bits_of_the_patch():
     from b200_attn.integrations.diffusers import register
 
     denoiser = denoisers.build("LTX-2", "cuda")
-    with b200_attn.strict():  # or the tiny model's calls with a mask would be left to SDPA
+    with b200_attn.strict():  # or the tiny model's calls would be left to SDPA
         with b200_attn.patch():
             patched = denoiser.step()
         denoiser.model.set_attention_backend(register())
@@ -103,10 +112,10 @@ def test_a_patched_model_compiles_to_one_graph():
     denoiser = denoisers.build("Wan", "cuda", blocks=1)
     stock = denoiser.step()
     torch.compiler.reset()
-    with b200_attn.patch(denoiser.model):
+    with b200_attn.patch(denoiser.model), b200_attn.strict():
         denoiser.model.compile(fullgraph=True, backend="aot_eager")
         patched = denoiser.step()
-    assert_counts(*denoiser.counts)
+    assert_counts(denoiser.attention_calls)
     assert relative_l2(patched, stock.double()) <= denoisers.TOLERANCE
 
 

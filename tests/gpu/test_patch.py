@@ -7,10 +7,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import b200_attn
-from tests.support.gpu import assert_same_bits
+from b200_attn._selfcheck import admission
+from tests.support.gpu import assert_same_bits, normal
 from tests.support.launcher import torchrun
 from tests.support.layouts import LAYOUTS, significant_strides
+from tests.support.oracle import check
 from tests.support.sequence_parallel import ORDERS, check_ranks
+from tests.support.simulated_gpu import as_in_a_new_process
 
 pytestmark = pytest.mark.gpu
 
@@ -59,6 +62,56 @@ def test_flops_are_counted_as_sdpa_s_are():
     stock = flops()
     with b200_attn.patch():
         assert flops() == stock == 4 * 2 * 3 * 130 * 130 * 64
+
+
+class Attention(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.ones((), dtype=torch.bfloat16, device="cuda"))
+
+    def forward(self, query, key, value):
+        return SDPA(query, key, value) * self.gain  # imported by name, before any patch
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("how", ["eager", "default", "reduce-overhead"])
+@pytest.mark.parametrize("whole_process", [True, False], ids=["process", "model"])
+def test_a_model_gets_the_kernel_s_bits_only_while_it_is_patched(whole_process, how, mode):
+    torch.compiler.reset()
+    model, arguments = Attention(), normal(1, 4, 700, 900).arguments()
+    tensors = [arguments[name] for name in ("query", "key", "value")]
+    run = model if how == "eager" else torch.compile(model, fullgraph=True, mode=how)
+    ours = b200_attn.attention(*tensors)
+    with mode():
+        for _ in range(3):
+            with b200_attn.patch(None if whole_process else model):
+                assert_same_bits(run(*tensors), ours)
+            assert not torch.equal(run(*tensors), ours)
+
+
+@torch.no_grad()
+def test_a_replica_has_its_own_weights_and_a_dropped_model_frees_its_own():
+    inputs = normal(1, 2, 300, 300)
+    b200_attn.patch(model := Attention())
+    [replica] = torch.nn.parallel.replicate(model, [0])
+    replica.gain = 2 * model.gain
+    b200_attn.stats(reset=True)
+    check(inputs, replica(inputs.query, inputs.key, inputs.value) / 2)
+    assert b200_attn.stats().served == 1
+    with_model = torch.cuda.memory_allocated()
+    del model, replica
+    assert torch.cuda.memory_allocated() < with_model
+
+
+@pytest.mark.timeout(200)
+def test_a_first_patched_call_passes_the_self_check(monkeypatch):
+    as_in_a_new_process(monkeypatch)
+    monkeypatch.setenv(admission.SWITCH, "1")
+    inputs = normal(1, 2, 300, 300)
+    with b200_attn.patch():
+        check(inputs, SDPA(**inputs.arguments()))
+    assert admission.of(inputs.query.device).admitted
+    assert (b200_attn.stats().served, b200_attn.stats().declined) == (1, 0)
 
 
 def test_two_patched_ranks_under_context_parallel_match_one_process(tmp_path, subtests):

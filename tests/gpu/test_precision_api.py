@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import b200_attn
-from b200_attn._kernels import self_check
+from b200_attn._selfcheck import admission
 from b200_attn.integrations.flash_attn import flash_attn_func
 from b200_attn.integrations.sageattention import sageattn
 from tests.support.gpu import assert_same_bits, normal, run_module
@@ -172,7 +172,7 @@ def test_a_look_alike_is_exact_unless_asked(function, options):
 def test_the_self_check_admits_it_within_its_memory(change, dtype, monkeypatch, record_property):
     arguments = change(normal(1, HEADS, LENGTH, LENGTH, dtype=dtype)).arguments()
     as_in_a_new_process(monkeypatch)
-    monkeypatch.setenv(self_check.SWITCH, "1")
+    monkeypatch.setenv(admission.SWITCH, "1")
     assert b200_attn.explain(**arguments)
     before = torch.cuda.memory_allocated()
     torch.cuda.empty_cache()  # a cached block may be larger than what is asked for

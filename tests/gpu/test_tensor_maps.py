@@ -11,10 +11,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from b200_attn._C import MAX_PACKED_LENGTH as WINDOW_ROWS
 from tests.gpu.probes import compile_probe, pointer
 from tests.support.cases import Tag, layouts, packed
 from tests.support.oracle import sequence_spans
+from tests.support.plan import WINDOW_ROWS
 from tests.support.plan import plan as make_plan
 
 pytestmark = pytest.mark.gpu

@@ -18,7 +18,8 @@ import torch.nn.functional as F
 import b200_attn
 from b200_attn import _torch
 from b200_attn._cli import child, timing, tune
-from b200_attn._kernels import choice, devices, race, self_check, table
+from b200_attn._kernels import choice, devices, table
+from b200_attn._selfcheck import admission, race
 from tests.support import planted
 from tests.support.cases import VARIANTS
 from tests.support.gpu import normal, run_module
@@ -42,7 +43,7 @@ def new_user(monkeypatch, tmp_path):
     as_in_a_new_process(monkeypatch)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(choice, "_folder", lambda: tmp_path / "b200_attn")
-    monkeypatch.setenv(self_check.SWITCH, "1")
+    monkeypatch.setenv(admission.SWITCH, "1")
 
 
 @pytest.fixture
@@ -59,7 +60,7 @@ def candidates(gpu):
 def stored(gpu):
     if not choice.path(gpu, BF16).exists():
         return None
-    return table.TUNING_NAMES[choice.preferred.__wrapped__(gpu, BF16)]
+    return table.TUNING_NAMES[choice.preferred(gpu, BF16)]
 
 
 def rows(report):
@@ -163,7 +164,7 @@ def test_tune_reports_a_wrong_candidate_and_chooses_another(tune_with, gpu, cand
 
 def test_the_patch_leaves_the_calls_of_a_slow_kernel_to_sdpa(gpu, monkeypatch):
     planted.plant(monkeypatch, planted.slow, "default")
-    inputs, kernel = normal(1, 2, 600, 600), f"sm_{gpu.arch}a/attention_bf16_d128"
+    inputs, kernel = normal(1, 8, 2048, 2048), f"sm_{gpu.arch}a/attention_bf16_d128"
     with b200_attn.patch():
         with pytest.warns(UserWarning, match="tune` may help") as caught:
             for _ in range(2):
@@ -177,13 +178,13 @@ def test_the_patch_leaves_the_calls_of_a_slow_kernel_to_sdpa(gpu, monkeypatch):
 
 
 def test_the_patch_keeps_a_kernel_that_wins_its_race(monkeypatch):
-    stock = _torch.stock_sdpa
+    stock = _torch.sdpa
 
     def slow_sdpa(*tensors):
         return planted.slow(lambda: stock(*tensors), *tensors[:2])
 
-    monkeypatch.setattr(_torch, "stock_sdpa", slow_sdpa)
-    assert b200_attn.explain(**normal(1, 2, 600, 600).arguments(), patched=True)
+    monkeypatch.setattr(_torch, "sdpa", slow_sdpa)
+    assert b200_attn.explain(**normal(1, 8, 2048, 2048).arguments(), patched=True)
 
 
 def test_running_out_of_memory_is_no_verdict():
@@ -214,7 +215,7 @@ def test_tune_passes_over_a_slow_candidate(tune_with, gpu, candidates):
 
 def first_call_with_a_trap():
     """Runs in a child, and yields its warnings."""
-    os.environ[self_check.SWITCH] = "1"
+    os.environ[admission.SWITCH] = "1"
     planted.plant(pytest.MonkeyPatch(), planted.trapping, "default")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -4,7 +4,7 @@ import torch
 import b200_attn
 from b200_attn import _blockwise
 from tests.support.imitations import install  # noqa: F401
-from tests.support.simulated_gpu import fresh_state, pinned_gpu, simulated_gpu  # noqa: F401
+from tests.support.simulated_gpu import fresh_state, pinned_gpu, real_speed_rule, simulated_gpu  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -122,7 +122,7 @@ def test_8_bits_race_the_exact_call_and_are_judged_as_the_kernel_that_ran(
 ):
     shape = bench.Shape("long", 1, 1, 16384, 16384, head_dim)
     simulated_gpu.computes = False
-    monkeypatch.setattr(bench._torch, "stock_sdpa", lambda query, *others: query)
+    monkeypatch.setattr(bench._torch, "sdpa", lambda query, *others: query)
     monkeypatch.setattr(bench.probes, "sampled_error", lambda *arguments: factor - 1)
     assert bench.bench(CPU, [shape], precision="8bit") == is_right
     report = capsys.readouterr().out

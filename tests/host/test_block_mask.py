@@ -10,7 +10,7 @@ from torch.nn.attention.bias import causal_lower_right
 
 import b200_attn
 from b200_attn import InvalidArgument, _blockwise
-from b200_attn._kernels import self_check
+from b200_attn._selfcheck import admission
 from tests.support.memory import watch_memory
 from tests.support.oracle import Inputs, check
 from tests.support.sparse import coin_blocks
@@ -111,7 +111,7 @@ def test_batch_dimensions_that_cannot_merge_are_declined(simulated_gpu):
     ],
 )
 def test_explain_and_stats_name_the_same_kernel(simulated_gpu, monkeypatch, arch, size, kernel):
-    monkeypatch.setenv(self_check.SWITCH, "0")
+    monkeypatch.setenv(admission.SWITCH, "0")
     simulated_gpu.arch = arch
     tensors, blocks = qkv(), {"block_mask": torch.tensor(True), "block_size": (size, 64)}
     assert b200_attn.explain(*tensors, **blocks).kernel == kernel

@@ -270,7 +270,7 @@ def test_an_architecture_s_row_says_whether_it_gets_the_8_bit_variants():
 @pytest.mark.parametrize("arch", table.ARCHITECTURES)
 def test_the_build_and_the_extension_read_the_table_alike(arch):
     built = {kernel.name for kernel in table.KERNELS if kernel.arch == arch}
-    assert built == {kernel.name for kernel in kernels_of(f"{arch}a")}
+    assert built == {kernel.name for kernel in kernels_of(f"{arch}a", for_tests=True)}
 
 
 def test_an_unknown_architecture_gets_the_choices(tmp_path):
@@ -302,3 +302,8 @@ def test_a_slow_kernel_warns_or_fails(
     else:
         check_ptxas_reports([kernel])
     assert (report.strip() in capsys.readouterr().err) == warns
+
+
+def test_a_wheel_has_no_kernel_that_is_only_for_tests():
+    names = {each.name for each in set(kernels_of("90a", True)) - set(kernels_of("90a"))}
+    assert names == {"attention_bf16_d128_single", "attention_fp16_d128_single"}

@@ -21,7 +21,7 @@ user_folder = choice._folder
 
 
 def read(gpu=B200, dtype=BF16):
-    return table.TUNING_NAMES[choice.preferred.__wrapped__(gpu, dtype)]
+    return table.TUNING_NAMES[choice.preferred(gpu, dtype)]
 
 
 @pytest.fixture
@@ -32,12 +32,11 @@ def tuned(simulated_gpu):
     return simulated_gpu
 
 
-def test_the_format_is_as_documented(tuned):
+def test_the_file_names_what_it_holds_for(tuned):
     path, build = choice.path(B200, BF16), table.build_digest()
     assert list(path.parent.iterdir()) == [path]
     assert path.name == f"simulated-{build}-bfloat16.json"
     assert json.loads(path.read_text()) == {
-        "format": 1,
         "gpu": "simulated",
         "build": build,
         "dtype": "bfloat16",
@@ -66,9 +65,9 @@ def test_a_choice_holds_for_one_model_build_and_dtype(tuned, monkeypatch):
 @pytest.mark.parametrize(
     "damage",
     [
-        *({"format": 2}, {"build": "old"}, {"gpu": "other"}, {"dtype": "float16"}),
+        *({"more": 2}, {"build": "old"}, {"gpu": "other"}, {"dtype": "float16"}),
         *({"tuning": "single"}, {"tuning": "new"}, {"tuning": 2}, {"tuning": ["pairs"]}),
-        *(b"", b"null", b"[]", b'{"format": 1, "gp', b"\xff\xfe\x80", b"[" * 100_000),
+        *(b"", b"null", b"[]", b'{"gp', b"\xff\xfe\x80", b"[" * 100_000),
     ],
     ids=lambda damage: str(damage)[:30],
 )

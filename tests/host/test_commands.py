@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from b200_attn._cli import bench, check, child, timing
-from b200_attn._kernels import race, table
+from b200_attn._kernels import table
+from b200_attn._selfcheck import race
 from examples import demo
 from tests.support import planted
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import b200_attn
-from b200_attn._kernels import launch
+from tests.support.oracle import Inputs, check
 from tests.support.tensors import normal, qkv
 
 # The argument to replace in a valid [2, 4, 5, 64] call, and its replacement.
@@ -33,7 +33,6 @@ _INVALID = [
 _UNSERVED = [
     ("query", normal(2, 4, 5, 64, dtype=torch.float32)),
     ("query", normal(2, 4, 5, 32)),
-    ("query", normal(64).expand(2, 4, 2**31, 64)),
     ("query", normal(2, 4, 5, 64, requires_grad=True)),
     ("key", normal(2, 4, 5, 64).to_sparse()),
     ("value", normal(2, 4, 5, 32)),
@@ -87,8 +86,25 @@ def test_grouped_heads_without_the_flag_get_a_hint():
         b200_attn.attention(normal(1, 4, 5, 64), *qkv(1, 2, 5)[1:])
 
 
-def test_out_of_memory_keeps_its_type(simulated_gpu):
+def test_a_failed_allocation_is_pytorch_s_error_and_prints_nothing(simulated_gpu, capfd):
     query, key, value = qkv(1, 1, 1)
     query = query.expand(1, 64, 2**30, 64)  # an output of 8 TiB
-    with pytest.raises(torch.OutOfMemoryError, match=f"{2**43} bytes for the output"):
-        launch.launch(query, key, value, None, False, None, False)
+    with pytest.raises(RuntimeError, match=f"allocate {2**43} bytes"):
+        b200_attn.attention(query, key, value)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_with_no_room_for_8_bits_the_call_is_exact(pinned_gpu):
+    def no_room(inputs, out, lse):
+        if "8bit" in pinned_gpu.kernels[-1]:
+            raise torch.OutOfMemoryError
+
+    pinned_gpu.spoil, tensors = no_room, qkv(head_dim=128)
+    with b200_attn.strict():
+        check(Inputs(*tensors), b200_attn.attention(*tensors, precision="8bit"))
+    assert b200_attn.stats().kernels == {"sm_90a/attention_bf16_d128": 1}
+
+
+def test_a_lazily_negated_input_is_resolved(simulated_gpu):
+    query, key, value = qkv()
+    check(Inputs(query, key, -value), b200_attn.attention(query, key, torch._neg_view(value)))

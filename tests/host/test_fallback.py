@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import b200_attn
-from b200_attn._backends import fallback
+from b200_attn._core import fallback
 from b200_attn._kernels import devices, table
 from b200_attn._kernels.extension import _C
 from tests.support.oracle import Inputs, check

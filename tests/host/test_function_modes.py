@@ -7,7 +7,7 @@ import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 import b200_attn
+from b200_attn._scope import stock_sdpa
 from tests.support.oracle import Inputs, check
 from tests.support.tensors import normal, qkv
 
@@ -71,7 +72,6 @@ def model(request):
     with b200_attn.patch(model if request.param == "model" else None):
         yield model
     assert F.scaled_dot_product_attention is SDPA
-    assert type(F) is type(torch.nn)
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
@@ -94,8 +94,34 @@ def test_each_mode_sees_the_call_once_and_the_rest_is_served(simulated_gpu, mode
     assert (b200_attn.stats().served, b200_attn.stats().declined) == (1, 0)
 
 
+class ImportedItByName(torch.nn.Module):
+    def forward(self, query, key, value):
+        return SDPA(query, key, value=value)
+
+
+def _exported(model, tensors):
+    with b200_attn.keep_in_export():
+        return torch.export.export(model, tuple(tensors)).module()
+
+
+@pytest.mark.parametrize("how", ["eager", "compiled", "exported"])
+@pytest.mark.parametrize("kind", [AddsKeys, KnowsItFromImport])
+@pytest.mark.parametrize("whole_process", [False, True], ids=["model", "process"])
+def test_sdpa_imported_by_name_is_seen_and_served(whole_process, kind, how):
+    torch.compiler.reset()
+    run, tensors, mode = ImportedItByName(), qkv(q_len=LENGTH), kind()
+    with b200_attn.patch(None if whole_process else run), mode:
+        if how == "compiled":
+            run = torch.compile(run, fullgraph=True, backend="aot_eager")
+        if how == "exported":
+            run = _exported(run, tensors)
+        out = run(*tensors)
+    check(inputs_after([mode], tensors), out)
+    assert (b200_attn.stats().served, b200_attn.stats().declined) == (1, 0)
+
+
 def test_a_mode_is_seen_by_the_first_compilation_of_a_process():
-    """Some of the compiler's tables are made then, from whatever has SDPA's name."""
+    """Some of the compiler's tables are made then, and our hook into it too."""
     program = f"""
 import b200_attn, torch
 from {__name__} import SDPA, AddsKeys, Model, inputs_after, qkv
@@ -124,26 +150,30 @@ def test_a_mode_with_a_graph_break(model):
     assert b200_attn.stats().served == 2
 
 
-def test_a_declined_call_is_seen_once_too(model):
+def test_a_declined_call_is_seen_once_too(model, real_speed_rule):
     tensors = qkv(heads=128, q_len=9)
     with AddsKeys(heads=128) as mode:
         out = model(*tensors)
-    assert torch.equal(out, SDPA(**inputs_after([mode], tensors).arguments()))
+    assert torch.equal(out, stock_sdpa(**inputs_after([mode], tensors).arguments()))
     assert b200_attn.stats().declined == 1
 
 
-def test_the_public_drop_in_shows_its_call_to_modes():
-    seen = []
-
-    class Watches(TorchFunctionMode):
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_the_public_drop_in_shows_its_call_to_modes(compiled):
+    class Adds(AddsKeys):
         def __torch_function__(self, func, types, args=(), kwargs=None):
-            seen.append(func)
-            return func(*args, **(kwargs or {}))
+            if self.is_sdpa(func):
+                args, kwargs = args[:2], {"value": args[2]}
+            return super().__torch_function__(func, types, args, kwargs)
 
-    tensors = qkv(q_len=LENGTH)
-    with Watches():
-        b200_attn.sdpa(*tensors)
-    assert (seen, b200_attn.stats().served) == ([SDPA], 1)
+    torch.compiler.reset()
+    run, tensors = b200_attn.sdpa, qkv(q_len=LENGTH)
+    with Adds() as mode:
+        out = (torch.compile(run, fullgraph=True, backend="aot_eager") if compiled else run)(
+            *tensors
+        )
+    check(inputs_after([mode], tensors), out)
+    assert b200_attn.stats().served == 1
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
@@ -201,7 +231,9 @@ def test_a_subclass_recognises_sdpa(model):
             return -result if func is F.scaled_dot_product_attention and func is SDPA else result
 
     query, key, value = qkv(q_len=LENGTH)
-    assert torch.equal(model(query, key.as_subclass(Negates), value), -SDPA(query, key, value))
+    assert torch.equal(
+        model(query, key.as_subclass(Negates), value), -stock_sdpa(query, key, value)
+    )
     assert b200_attn.stats().reasons == {"key is a tensor subclass (Negates)": 1}
 
 
@@ -212,6 +244,16 @@ def _in_attribute():
 
     mode = Mode()
     mode.stored = F.scaled_dot_product_attention
+    return mode
+
+
+def _in_another_object():
+    class Mode(AddsKeys):
+        def is_sdpa(self, func):
+            return func is self.settings.function
+
+    mode = Mode()
+    mode.settings = SimpleNamespace(function=F.scaled_dot_product_attention)
     return mode
 
 
@@ -239,6 +281,7 @@ def _imported(source):
 
 STORES = {
     "in an attribute": _in_attribute,
+    "in another object": _in_another_object,
     "in a closure": _in_closure,
     "in a table": lambda: _imported("""
         HANDLED = {"attention": {F.scaled_dot_product_attention: True}}
@@ -296,11 +339,8 @@ def test_a_mode_that_stores_sdpa_during_a_patch_may_break_the_graph():
     assert b200_attn.stats().served == 2
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-def test_a_subclass_that_stores_sdpa_during_a_patch_recognises_it(compiled):
-    torch.compiler.reset()
+def test_a_subclass_that_stores_sdpa_during_a_patch_recognises_it():
     query, key, value = qkv(q_len=LENGTH)
-    run = torch.compile(Model(), fullgraph=True, backend="eager") if compiled else Model()
     with b200_attn.patch():
         negated = {F.scaled_dot_product_attention}
 
@@ -310,8 +350,8 @@ def test_a_subclass_that_stores_sdpa_during_a_patch_recognises_it(compiled):
                 result = super().__torch_function__(func, types, args, kwargs)
                 return -result if func in negated else result
 
-        out = run(query, key.as_subclass(Negates), value)
-    assert torch.equal(out, -SDPA(query, key, value))
+        out = Model()(query, key.as_subclass(Negates), value)
+    assert torch.equal(out, -stock_sdpa(query, key, value))
 
 
 def test_a_patched_model_that_starts_in_another_thread_does_not_hide_a_call_from_a_mode():

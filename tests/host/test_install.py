@@ -122,7 +122,8 @@ def test_an_edit_rebuilds_only_what_depends_on_it(newest, checkout):
         with (checkout / name).open("a") as file:
             file.write(addition)
 
-    assert not any(name.endswith(".cubin") for name in rebuilt())  # the include paths have changed
+    # The include paths have changed, and a build in place has the kernels that are for tests.
+    assert all("_single" in name for name in rebuilt() if name.endswith(".cubin"))
     assert rebuilt() == set()
     edit("csrc/host/schedule.h", "// A comment.\n")
     assert rebuilt() == {"choice.o", "plan.o", "schedule.o"}

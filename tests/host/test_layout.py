@@ -63,8 +63,8 @@ def test_the_strides_are_each_gpu_backend_s_for_any_order_of_strides(monkeypatch
         query = memory.as_strided((*sizes, 64), (*strides, 1))
         expected = significant_strides(ALLOCATIONS[backend](query))
         with b200_attn.strict():
-            first, _, repeat = (b200_attn.sdpa(query, key, key) for _ in range(3))
-        assert significant_strides(first) == significant_strides(repeat) == expected, strides
+            first = b200_attn.sdpa(query, key, key)
+        assert significant_strides(first) == expected, strides
         assert torch.equal(first, b200_attn.attention(query, key, key))
 
 

@@ -5,7 +5,13 @@ from itertools import product
 
 import pytest
 import torch
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, create_mask
+from torch.nn.attention.flex_attention import (
+    BlockMask,
+    and_masks,
+    create_block_mask,
+    create_mask,
+    noop_mask,
+)
 
 import b200_attn
 from b200_attn import InvalidArgument, masks
@@ -18,15 +24,16 @@ def listed(indices, counts, key_blocks):
     kept = torch.zeros(*counts.shape, key_blocks, dtype=torch.bool)
     for row in product(*map(range, counts.shape)):
         for index in indices[row][: max(counts[row], 0)].tolist():
-            if 0 <= index < key_blocks:
+            if index >= 0:
                 kept[row][index] = True
     return kept
 
 
 def draw_lists(*shape, dtype=torch.int32):
-    """With repeats, and with indices and counts out of range either way."""
+    """For 7 blocks. With repeats, negative indices, counts out of range, and uncounted garbage."""
     counts = torch.randint(-1, shape[-1] + 2, shape[:-1], dtype=dtype)
-    return torch.randint(-2, 9, shape, dtype=dtype), counts
+    is_counted = torch.arange(shape[-1]) < counts[..., None]
+    return torch.randint(-2, 7, shape, dtype=dtype).where(is_counted, 99), counts
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
@@ -73,6 +80,20 @@ def test_from_indices_names_what_is_wrong(change, message):
         masks.from_indices(**{"indices": indices, "counts": counts, "key_blocks": 7, **change})
 
 
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("name", ["indices", "full_indices"])
+def test_a_counted_index_past_the_last_block_is_an_error(name, is_compiled):
+    torch.compiler.reset()
+    convert = masks.from_indices
+    if is_compiled:
+        convert = torch.compile(convert, fullgraph=True, backend="aot_eager")
+    good, counts = torch.tensor([[6, 7]]), torch.tensor([1])
+    lists = {"indices": good, "counts": counts, "full_indices": good, "full_counts": counts}
+    assert convert(**lists, key_blocks=7).sum() == 1
+    with pytest.raises(RuntimeError, match=f"^{name} has a block past the last"):
+        convert(**lists | {name: good + 1}, key_blocks=7)
+
+
 def in_whole_blocks(rows, keys):
     return lambda batch, head, row, key: (row // rows + key // keys + batch) % (head + 2) == 0
 
@@ -117,6 +138,43 @@ def test_from_flex_refuses_a_block_that_is_cut(monkeypatch, mask_mod, block):
     flex_mask = create_block_mask(mask_mod, 1, 2, 300, 333, device="cpu")
     with pytest.raises(InvalidArgument, match=f"only a part of block {block}"):
         masks.from_flex(flex_mask)
+
+
+@pytest.mark.parametrize(
+    "rows", [[[0], [1], [2]], [[0], [0], [0]], [[0, 1], [1, 2], [2, 0]]], ids=str
+)
+def test_from_flex_does_not_guess_the_number_of_keys(rows):
+    indices = torch.tensor([[rows]], dtype=torch.int32)
+    lists = torch.full((1, 1, 3), indices.size(-1), dtype=torch.int32), indices
+    with pytest.raises(InvalidArgument, match="seq_lengths"):
+        masks.from_flex(BlockMask.from_kv_blocks(*lists, compute_q_blocks=False))
+    told = BlockMask.from_kv_blocks(*lists, compute_q_blocks=False, seq_lengths=(384, 384))
+    assert torch.equal(masks.from_flex(told), listed(indices, lists[0], 3))
+
+
+_TABLE = torch.tensor([0, 1])
+
+
+@pytest.mark.parametrize(
+    "reads",
+    [lambda index: index, lambda index: _TABLE[index], lambda index: (index == 0).long()],
+    ids=["arithmetic", "a table", "a comparison"],
+)
+@pytest.mark.parametrize(("dim", "size"), [(0, "B"), (1, "H")])
+def test_from_flex_does_not_guess_the_batch_or_the_heads(dim, size, reads):
+    def mask_mod(batch, head, row, key):
+        return key // 128 == reads((batch, head)[dim])
+
+    def convert(count, function):
+        sizes = {"B": None, "H": None, size: count}
+        return masks.from_flex(
+            create_block_mask(function, **sizes, Q_LEN=256, KV_LEN=256, device="cpu")
+        )
+
+    with pytest.raises(InvalidArgument, match=f"{size}=None"):
+        convert(None, mask_mod)
+    assert convert(2, and_masks(mask_mod, noop_mask)).sum() == 4
+    assert convert(None, and_masks(noop_mask)).all()
 
 
 def test_other_types_are_type_errors():

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import b200_attn
-from b200_attn._kernels import self_check, table
+from b200_attn._kernels import table
+from b200_attn._selfcheck import admission
 from tests.support.plan import plan
 from tests.support.tensors import normal
 
@@ -63,7 +64,7 @@ def test_explain_names_the_kernel_that_runs(
 ):
     """The choice depends on the heads of the whole batch, however they are broadcast."""
     simulated_gpu.arch = arch
-    monkeypatch.setenv(self_check.SWITCH, "0")
+    monkeypatch.setenv(admission.SWITCH, "0")
     for q_len in (100, 190, 250, 380, 760):
         call = normal(*q_leading, q_len, 64), *normal(2, *kv_leading, 140, 64)
         explained = b200_attn.explain(*call, is_causal=is_causal).kernel

@@ -93,5 +93,5 @@ def test_opcheck(simulated_gpu, layout):
 )
 def test_opcheck_with_a_pattern(simulated_gpu, pattern):
     inputs = Inputs(*map(as_transposed, qkv(1, 2, 100)), None, True, lower_right=True, **pattern)
-    results = torch.library.opcheck(torch.ops.b200_attn._patterned.default, inputs.op_arguments())
+    results = torch.library.opcheck(torch.ops.b200_attn.attention.default, inputs.op_arguments())
     assert set(results.values()) == {"SUCCESS"}

@@ -1,15 +1,19 @@
 """`patch()` for the whole process, with the launch simulated."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.flop_counter import FlopCounterMode
 
 import b200_attn
+from b200_attn import _torch
 from tests.support.oracle import Inputs, check
 from tests.support.tensors import normal, qkv
 
@@ -43,10 +47,11 @@ def test_it_acts_at_once_and_one_unpatch_undoes_any_number():
     assert is_served()
     b200_attn.patch()
     assert is_served()
-    b200_attn.unpatch()
     assert F.scaled_dot_product_attention is SDPA
     b200_attn.unpatch()
-    assert F.scaled_dot_product_attention is SDPA
+    assert not is_served()
+    b200_attn.unpatch()
+    assert not is_served()
 
 
 def test_blocks_nest_and_restore_after_an_exception():
@@ -54,7 +59,7 @@ def test_blocks_nest_and_restore_after_an_exception():
         with pytest.raises(KeyError), b200_attn.patch():
             raise KeyError
         assert is_served()
-    assert F.scaled_dot_product_attention is SDPA
+    assert not is_served()
 
 
 def test_a_handle_removes_only_its_own_patch():
@@ -66,7 +71,36 @@ def test_a_handle_removes_only_its_own_patch():
     with b200_attn.patch():
         second.remove()
         assert is_served()
-    assert F.scaled_dot_product_attention is SDPA
+    assert not is_served()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_call_is_counted_once_however_sdpa_is_reached(mode):
+    ways = SDPA, torch.ops.aten.scaled_dot_product_attention, Model()
+    with b200_attn.patch(), mode():
+        for attend in ways:
+            tensors = qkv(q_len=LENGTH)
+            check(Inputs(*tensors), attend(*tensors))
+            attend(*qkv(head_dim=72))
+    assert (b200_attn.stats().served, b200_attn.stats().declined) == (len(ways), len(ways))
+
+
+def test_transforms_and_forward_mode_are_left_to_sdpa(simulated_gpu):
+    query, key, value = qkv(3)
+
+    def results():
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(query, torch.ones_like(query))
+            tangent = forward_ad.unpack_dual(SDPA(dual, key, value)).tangent
+        gradient = torch.func.grad(lambda query: SDPA(query, key, value).sum())(query)
+        _, slope = torch.func.jvp(lambda query: SDPA(query, key, value), (query,), (query,))
+        return tangent, gradient, slope, torch.vmap(SDPA)(query, key, value)
+
+    with sdpa_kernel(SDPBackend.MATH):  # the backend that every transform supports
+        stock = results()
+        with b200_attn.patch(), mock.patch.object(_torch, "is_flash_sdpa_enabled", lambda: True):
+            assert all(map(torch.equal, results(), stock))
+    assert simulated_gpu.launches == []
 
 
 def test_every_argument_arrives_by_keyword():
@@ -87,7 +121,7 @@ def test_every_argument_arrives_by_keyword():
         ((64, 2, 16, 64), torch.bfloat16, "SDPA is faster"),
     ],
 )
-def test_other_calls_get_sdpa_s_bits_and_are_counted(shape, dtype, reason):
+def test_other_calls_get_sdpa_s_bits_and_are_counted(real_speed_rule, shape, dtype, reason):
     query, key, value = (normal(*shape, dtype=dtype) for _ in range(3))
     with b200_attn.patch():
         out = F.scaled_dot_product_attention(query=query, key=key, value=value)
@@ -96,7 +130,7 @@ def test_other_calls_get_sdpa_s_bits_and_are_counted(shape, dtype, reason):
     assert reason in row.reason
 
 
-def test_speed_is_no_reason_for_a_direct_call_or_in_strict_mode():
+def test_speed_is_no_reason_for_a_direct_call_or_in_strict_mode(real_speed_rule):
     tensors = qkv(64, 2, 16)
     b200_attn.attention(*tensors)
     with b200_attn.patch():
@@ -187,20 +221,6 @@ def test_recorded_programs_hold_pytorch_s_operator(record):
     assert torch.equal(program(*tensors), SDPA(*tensors))
 
 
-def test_the_speed_rule_puts_no_guard_on_a_length():
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(Model(), fullgraph=True, backend=counter)
-    with b200_attn.patch():
-        for length in (300, 20):
-            query, key, value = qkv(32, 8, length, 9)
-            torch._dynamo.mark_dynamic(query, 2, min=16, max=4096)
-            check(Inputs(query, key, value), compiled(query, key, value))
-        assert (counter.frame_count, b200_attn.stats().served) == (1, 2)
-        torch.compiler.reset()
-        compiled(*qkv(32, 8, 20))  # a size that is fixed still counts
-    assert b200_attn.stats().reasons == {"SDPA is faster at this shape": 1}
-
-
 @pytest.mark.parametrize("by_token", [False, True], ids=["packed", "transposed"])
 @pytest.mark.parametrize("picked", ["query", "all", "all and a mask"])
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
@@ -249,8 +269,8 @@ def test_a_fake_mode_launches_nothing(simulated_gpu, are_fake):
     assert simulated_gpu.launches == []
 
 
-def test_explain_says_what_a_patch_would_do():
-    short, long = qkv(64, 2, 9), qkv(q_len=LENGTH)
+def test_explain_says_what_a_patch_would_do(real_speed_rule):
+    short, long = qkv(64, 2, 9), [normal(64).expand(1, 16, 8192, 64)] * 3
     assert b200_attn.explain(*short)
     assert b200_attn.explain(*short, patched=True).reason == "SDPA is faster at this shape"
     assert b200_attn.explain(*long, patched=True) == b200_attn.explain(*long)

@@ -99,8 +99,6 @@ def test_patches_nest_and_unpatch_undoes_them_all(install):
         ("flash 2", "flash_attn", {"return_attn_probs": True}, 3),
         ("flash 3", "flash_attn_interface", {}, None),
         ("flash 3", "flash_attn_interface", {"return_attn_probs": True}, 2),
-        ("flash 3 of 2.8.3", "flash_attn_interface", {}, None),
-        ("flash 3 of 2.8.0", "flash_attn_interface", {}, 2),
         ("flash 4", "flash_attn.cute", {}, 2),
         ("flash 4", "flash_attn.cute", {"return_lse": True}, 2),
     ],
@@ -115,8 +113,15 @@ def test_each_release_keeps_its_order_and_its_kind_of_result(
         results = import_module(module).flash_attn_func(*tensors, *ahead_of_scale, 0.3, **options)
     assert (len(results) if isinstance(results, tuple) else None) == count
     out, lse = results[:2] if count else (results, None)
-    assert (lse is not None) == bool(options or "2.8.0" in release)
+    assert (lse is not None) == bool(options)
     check_result(tensors, out, lse, scale=0.3)
+
+
+def test_a_flash_3_that_does_not_say_what_it_returns_keeps_its_calls(simulated_gpu, install):
+    install("old flash 3")
+    with b200_attn.patch(libraries=True):
+        out, _ = import_module("flash_attn_interface").flash_attn_func(*tokens())
+    assert (out == CONSTANT).all() and "too old" in b200_attn.stats().rows[0].reason
 
 
 def test_packed_functions_and_sages_variants_are_served(simulated_gpu, install):
@@ -146,11 +151,11 @@ def test_packed_functions_and_sages_variants_are_served(simulated_gpu, install):
         (None, {"a_later_option": False}, "a_later_option is set"),
         (lambda x: x.requires_grad_(), {}, "a gradient is needed"),
         (lambda x: x[..., :32], {}, "the head size is not 64 or 128"),
-        (lambda x: x.repeat(1, 32, 1, 1, 1), {}, "SDPA is faster at this shape"),
+        (None, {}, "SDPA is faster at this shape"),
     ],
 )
 def test_a_declined_call_goes_to_the_library_and_is_counted(
-    simulated_gpu, install, change, options, reason
+    real_speed_rule, install, change, options, reason
 ):
     install("flash 4")
     tensors = change(tokens()) if change else tokens()

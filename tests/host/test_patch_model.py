@@ -2,18 +2,21 @@
 
 import copy
 import functools
+import gc
 import inspect
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.testing import CompileCounter, CompileCounterWithBackend
 from torch.nn.attention.bias import causal_lower_right
+from torch.utils.checkpoint import checkpoint
 
 import b200_attn
-from tests.support.oracle import Inputs, check
+from tests.support.oracle import Inputs, assert_rows_close, check
 from tests.support.tensors import normal
 
 SDPA = F.scaled_dot_product_attention
@@ -49,6 +52,15 @@ class Model(torch.nn.Module):
         return F.scaled_dot_product_attention(x, x, x)
 
 
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = Attention()
+
+    def forward(self, x):
+        return self.layer(x)
+
+
 def served(function, length=130, **options):
     b200_attn.stats(reset=True)
     with torch.no_grad():
@@ -61,8 +73,11 @@ def test_only_that_model_is_patched_and_nothing_is_left_behind():
     with b200_attn.patch(model):
         assert (served(model), served(model.layer), served(other)) == (2, 1, 0)
         assert F.scaled_dot_product_attention is SDPA
+        assert served(model.forward) == 2
         assert inspect.signature(model.forward) == inspect.signature(other.forward)
+        assert (repr(model), str(type(model))) == (repr(other), str(Model))
     assert served(model) == 0
+    assert (type(model), type(model.layer)) == (Model, Attention)
     assert vars(model).keys() == vars(other).keys()
     assert vars(model.layer).keys() == vars(other.layer).keys()
 
@@ -83,15 +98,15 @@ def test_patches_nest_and_overlap():
 
 
 @pytest.mark.parametrize("kind", [ValueError, KeyboardInterrupt])
-def test_an_exception_in_forward_restores_sdpa(kind):
+def test_an_exception_in_forward_leaves_nothing_in_force(kind):
     def fail():
         raise kind
 
     b200_attn.patch(model := Model())
-    with pytest.raises(kind):
-        served(model, between=fail)
-    assert F.scaled_dot_product_attention is SDPA
-    assert (served(Model()), served(model)) == (0, 2)
+    for run in (model, model.forward, torch.compile(model, backend="eager")):
+        with pytest.raises(kind):
+            served(run, between=torch.compiler.disable(fail))
+        assert (served(Model()), served(model)) == (0, 2)
 
 
 def test_another_thread_keeps_sdpa_while_the_model_runs():
@@ -174,10 +189,7 @@ def test_compiled_code_is_not_shared_with_an_unpatched_twin():
 
 
 def test_compiled_blocks_inside_an_eager_model():
-    class Block(Model):
-        pass
-
-    model, twin = torch.nn.Sequential(Block()), torch.nn.Sequential(Block())
+    model, twin = torch.nn.Sequential(Model()), torch.nn.Sequential(Model())
     for each in (model, twin):
         each[0].compile(fullgraph=True, backend="eager")
     b200_attn.patch(model)
@@ -217,7 +229,7 @@ def test_a_patch_made_while_another_thread_is_in_a_model_is_not_left_behind(unpa
         )
     assert served(Model()) == (0 if unpatch_inside else 2)
     handles[0].remove()
-    assert F.scaled_dot_product_attention is SDPA
+    assert served(Model()) == 0
 
 
 def test_another_thread_s_compiled_models_are_untouched_by_a_run_and_leave_it_patched():
@@ -243,12 +255,84 @@ def test_many_threads_in_and_out_of_a_model_each_get_their_own_fate():
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda each: each(x), [model, Model()] * 100))
     assert (b200_attn.stats().served, b200_attn.stats().declined) == (200, 0)
-    assert type(F) is type(torch.nn)
 
 
-def test_torch_s_module_can_be_sent_to_another_process_during_a_run():
-    def send():
-        assert pickle.loads(pickle.dumps(F)) is F
+@pytest.mark.parametrize("options", [{}, {"precision": "8bit"}, {"force": True}], ids=str)
+def test_blocks_that_are_compiled_one_by_one_share_one_graph(options):
+    model, counter = torch.nn.Sequential(*(Block() for _ in range(12))), CompileCounter()
+    for block in model:
+        block.compile(fullgraph=True, backend=counter)
+    with b200_attn.patch(model, **options):
+        assert (served(model), counter.frame_count) == (12, 1)
+    assert (served(model), counter.frame_count) == (0, 2)
 
-    b200_attn.patch(model := Model())
-    assert served(model, between=send) == 2
+
+def test_a_patch_around_each_request_compiles_once():
+    model, counter = Model(), CompileCounter()
+    compiled = torch.compile(model, fullgraph=True, backend=counter)
+    for _ in range(12):
+        with b200_attn.patch(model):
+            assert served(compiled) == 2
+    assert counter.frame_count == 1
+
+
+def test_many_kinds_of_patched_model_do_not_use_up_each_other_s_graphs():
+    for index in range(12):
+        model = type(f"Model{index}", (Model,), {})()
+        b200_attn.patch(model)
+        assert served(torch.compile(model, fullgraph=True, backend="eager")) == 2
+
+
+class Checkpointed(Block):
+    def forward(self, x):
+        return checkpoint(self.layer, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("part", ["", "layer"], ids=["model", "layer"])
+@pytest.mark.parametrize("needs_gradient", [False, True], ids=["served", "declined"])
+def test_it_compiles_with_a_checkpoint_around_the_attention_layer(needs_gradient, part):
+    model, x = Checkpointed(), normal(2, 130, 128, requires_grad=needs_gradient)
+    expected = model(x)
+    b200_attn.patch(model.get_submodule(part), precision="exact")
+    out = torch.compile(model, fullgraph=True, backend="aot_eager")(x)
+    assert b200_attn.stats().served == (0 if needs_gradient else 1)
+    assert_rows_close(out.detach(), expected.detach().double())
+    if needs_gradient:
+        assert torch.equal(*(torch.autograd.grad(each.sum(), x)[0] for each in (out, expected)))
+
+
+@pytest.mark.parametrize("replicate", [torch.nn.Module._replicate_for_data_parallel, copy.copy])
+def test_a_replica_runs_with_its_own_attributes(replicate):
+    class Scaled(Attention):
+        def forward(self, x):
+            return super().forward(x) * self.factor
+
+    model = Scaled()
+    model.factor = 1
+    b200_attn.patch(model)
+    replica = replicate(model)
+    replica.factor = 0
+    assert served(replica) == 1 and not replica(normal(1, 130, 128)).any()
+
+
+def test_a_model_is_freed_as_soon_as_it_is_dropped():
+    model = Model()
+    handle, references = b200_attn.patch(model), list(map(weakref.ref, model.modules()))
+    assert served(model) == 2
+    gc.disable()
+    try:
+        del model
+        assert [each() for each in references] == [None, None]
+    finally:
+        gc.enable()
+    handle.remove()
+
+
+def test_a_class_that_another_library_puts_on_top_survives():
+    model = Model()
+    with b200_attn.patch(model):
+        model.__class__ = theirs = type("Sharded", (type(model),), {})
+        assert served(model) == 2
+    assert type(model) is theirs and served(model) == 0
+    with b200_attn.patch(model):
+        assert served(model) == 2

@@ -19,12 +19,11 @@ from hypothesis import strategies as st
 
 from b200_attn import _C
 from tests.support import _planner
-from tests.support.plan import FOR_EIGHT_BITS, PRECISIONS, TUNINGS
+from tests.support.plan import FOR_EIGHT_BITS, MAX_LENGTH, PRECISIONS, TUNINGS, WINDOW_ROWS
 
 WORKSPACE = 2**47
 MAX_WORKSPACE_BYTES = 64 * 2**20
 MAX_SHARED_BYTES = 227 * 1024
-WINDOW_ROWS = _C.MAX_PACKED_LENGTH
 NONE, UPPER_LEFT, LOWER_RIGHT = CORNERS = tuple(_planner.Causality.__members__.values())
 GPUS = [(90, 114), (90, 132), (100, 148), (103, 160)]  # architecture and SMs
 
@@ -90,7 +89,7 @@ class Problem:
         call = _planner.Call(
             query, key, key, mask, self.causal, None, blocks, offsets, *preferences, False, None
         )
-        return _planner.plan(call, query, 0, WORKSPACE, *self.gpu, 0)
+        return _planner.plan(call, query, 0, WORKSPACE, *self.gpu)
 
     def keys_seen_by(self, row):
         if self.causal == NONE:
@@ -161,8 +160,8 @@ def by_item(pieces):
 @example(Problem((90, 132), 1, 40, 75600, 75600))
 @example(Problem((100, 148), 1, 40, 75600, 75600, causal=UPPER_LEFT))
 @example(Problem((100, 148), 1, 1, 1000, 2200, causal=LOWER_RIGHT))
-@example(Problem((90, 132), 1, 1, 1, _C.MAX_LENGTH))
-@example(Problem((103, 160), 1, 159, 1, _C.MAX_LENGTH))
+@example(Problem((90, 132), 1, 1, 1, MAX_LENGTH))
+@example(Problem((103, 160), 1, 159, 1, MAX_LENGTH))
 def test_every_tile_is_computed_exactly_once(walk, problem):
     facts, pieces = walk(problem.plan()[0])
     items = by_item(pieces)
@@ -277,7 +276,7 @@ def test_a_packed_map_begins_with_its_tensor_and_each_window_ends_at_its_row(tot
     call = _planner.Call(
         tensor, tensor, tensor, None, NONE, None, None, offsets, *preferences, False, None
     )
-    launches, _ = _planner.plan(call, tensor, 0, WORKSPACE, *GPUS[0], 0)
+    launches, _ = _planner.plan(call, tensor, 0, WORKSPACE, *GPUS[0])
     for tensor_map in attention_launch(launches)["tensor_maps"]:
         assert tensor_map["address"] == start
         assert tensor_map["sizes"] == [128, WINDOW_ROWS, 1, total + 1, WINDOW_ROWS + 1]
@@ -291,17 +290,17 @@ def test_a_packed_map_begins_with_its_tensor_and_each_window_ends_at_its_row(tot
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"q_len": WINDOW_ROWS + 1}, r"at most 2\^30 packed rows"),
-        ({"kv_len": WINDOW_ROWS + 1}, r"at most 2\^30 packed rows"),
+        ({"q_len": WINDOW_ROWS + 1}, r"more than 2\^30 packed rows"),
+        ({"kv_len": WINDOW_ROWS + 1}, r"more than 2\^30 packed rows"),
         ({"causal": UPPER_LEFT}, "only the lower right causal diagonal"),
-        ({"sequences": 2**17}, "so many sequences"),
+        ({"sequences": 2**17}, "the sequences may have more"),
     ],
     ids=["queries", "keys", "upper_left", "sequences"],
 )
 def test_the_limits_of_packed_sequences(changes, message):
     allowed = Problem(GPUS[0], 1, 127, WINDOW_ROWS, WINDOW_ROWS, causal=LOWER_RIGHT, sequences=2)
     assert allowed.plan()[0]
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, OverflowError), match=message):
         replace(allowed, **changes).plan()
 
 
@@ -339,10 +338,10 @@ def test_long_work_is_spread_over_the_whole_gpu(walk, gpu, sizes, causal):
 
 @seeded
 @given(problems(real_gpus, near_a_tile_edge(70) | st.integers(1, 2**29), block_sizes=st.none()))
-@example(Problem((103, 160), 1, 1, 1, _C.MAX_LENGTH, masked=True))
-@example(Problem((90, 132), 1, 64, _C.MAX_LENGTH, _C.MAX_LENGTH, causal=UPPER_LEFT))
+@example(Problem((103, 160), 1, 1, 1, MAX_LENGTH, masked=True))
+@example(Problem((90, 132), 1, 64, MAX_LENGTH, MAX_LENGTH, causal=UPPER_LEFT))
 @example(Problem((100, 148), 1, 32, WINDOW_ROWS, WINDOW_ROWS, sequences=10**6))
-@example(Problem((100, 148), 1, 1, 1, _C.MAX_LENGTH, block_size=(64, 64)))
+@example(Problem((100, 148), 1, 1, 1, MAX_LENGTH, block_size=(64, 64)))
 def test_launches_are_within_the_limits_at_any_length(problem):
     launches, workspace_bytes = problem.plan()
     assert workspace_bytes <= MAX_WORKSPACE_BYTES

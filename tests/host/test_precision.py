@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -67,19 +68,18 @@ class Model(torch.nn.Module):
 @pytest.mark.parametrize("blocks", [None, torch.tensor(True)], ids=["dense", "block mask"])
 def test_a_direct_call_obeys_its_argument_alone(ran, function, blocks):
     def each_way(x):
-        for _ in range(3):  # the third time, a call is a known repeat
-            function(x, x, x, block_mask=blocks)
-            function(x, x, x, block_mask=blocks, precision=EIGHT)
+        function(x, x, x, block_mask=blocks)
+        function(x, x, x, block_mask=blocks, precision=EIGHT)
 
-    assert ran(each_way) == [EXACT, EIGHT] * 3
+    assert ran(each_way) == [EXACT, EIGHT]
     for precision in (EXACT, EIGHT):
         with patch(precision=precision):
-            assert ran(each_way) == [EXACT, EIGHT] * 3
+            assert ran(each_way) == [EXACT, EIGHT]
 
 
-@pytest.mark.parametrize("wrong", ["8-bit", "EXACT", "", 8, True, None, torch.int8, ["8bit"]])
+@pytest.mark.parametrize("wrong", ["8-bit", "EXACT", "", 8, True, torch.int8, ["8bit"]])
 def test_any_other_value_raises_before_anything_happens(simulated_gpu, wrong):
-    model, tensors, sdpa = Model(), qkv(), F.scaled_dot_product_attention
+    model, tensors = Model(), qkv()
     for function, arguments in [
         *((each, tensors) for each in (b200_attn.attention, b200_attn.attention_with_lse)),
         (b200_attn.explain, tensors),
@@ -88,8 +88,8 @@ def test_any_other_value_raises_before_anything_happens(simulated_gpu, wrong):
     ]:
         with pytest.raises(b200_attn.InvalidArgument, match='must be "exact" or "8bit", not '):
             function(*arguments, precision=wrong)
+    model(tensors[0])
     assert simulated_gpu.launches == []
-    assert F.scaled_dot_product_attention is sdpa and "forward" not in vars(model)
 
 
 def long_call(q_len=LONG, kv_len=LONG, heads=2, kv_heads=2, head_dim=128, **options):
@@ -191,7 +191,7 @@ def test_a_fallback_is_sdpa_s_own_result(pinned_gpu):
     assert b200_attn.stats().declined == 2
 
 
-def test_the_newest_patch_of_the_process_holds_until_it_ends(ran):
+def test_an_exact_patch_of_the_process_holds_until_it_ends(ran):
     def thrice(x):
         for function in (attend, attend, lambda x: b200_attn.sdpa(x, x, x)):
             function(x)
@@ -199,44 +199,41 @@ def test_the_newest_patch_of_the_process_holds_until_it_ends(ran):
     with patch(precision=EIGHT):
         assert ran(thrice) == [EIGHT] * 3
         with patch():
+            assert ran(thrice) == [EIGHT] * 3
+        with patch(precision=EXACT):
             assert ran(thrice) == [EXACT] * 3
             with patch(precision=EIGHT):
-                assert ran(thrice) == [EIGHT] * 3
+                assert ran(thrice) == [EXACT] * 3
             assert ran(thrice) == [EXACT] * 3
         assert ran(thrice) == [EIGHT] * 3
     assert ran(thrice) == [EXACT]  # only `sdpa` is left
 
 
-# The patches in the order in which they are made, each as its place and its precision, and then
-# what the model's three calls get.
+# The patches, each as its place and its precision or a dash, and what the model's three calls get.
 NESTINGS = [
     ("model:8", "888"),
     ("process:8", "888"),
-    ("process:x model:8", "888"),
-    ("model:x model:8", "888"),
-    ("model:8 model:x", "xxx"),
-    # Chosen layers, in either order.
+    ("process:- model:-", "xxx"),
+    # A patch that names no precision has no say.
+    ("process:- model:8", "888"),
+    ("process:8 process:- model:- first:-", "888"),
+    ("model:- first:8", "8xx"),
+    # Chosen layers.
     ("model:8 first:x", "x88"),
-    ("first:x model:8", "x88"),
     ("process:8 first:x", "x88"),
-    ("first:x process:8", "x88"),
     ("model:8 second.layer:x", "8x8"),
-    ("second.layer:x model:8", "8x8"),
-    ("model:x first:8", "8xx"),
+    # "exact" holds, whatever is newer or narrower.
+    ("model:8 model:x", "xxx"),
+    ("model:x first:8", "xxx"),
     ("model:x process:8", "xxx"),
-    # Chosen steps.
-    ("model:8 process:x", "xxx"),
-    ("first:8 model:x", "xxx"),
-    ("model:8 process:x process:8", "888"),
-    ("first:8 process:x model:8", "888"),
-    ("model:8 first:x process:x process:8", "x88"),
+    ("model:8 process:x process:8", "xxx"),
 ]
 
 
 def apply(model, word):
     place, precision = word.split(":")
     target = None if place == "process" else model.get_submodule(place.removeprefix("model"))
-    return patch(target, precision=EIGHT if precision == "8" else EXACT)
+    return patch(target, precision={"8": EIGHT, "x": EXACT, "-": None}[precision])
 
 
 def in_letters(precisions):
@@ -244,27 +241,28 @@ def in_letters(precisions):
 
 
 @pytest.mark.parametrize(("patches", "expected"), NESTINGS)
-def test_an_exact_patch_wins_where_it_is_newer_or_narrower(ran, patches, expected):
-    model, undoing = Model(), []
-    for word in patches.split():
-        undoing.append((ran(model), apply(model, word)))
-    assert in_letters(ran(model)) == expected
-    for before, handle in reversed(undoing):
-        handle.remove()
-        assert ran(model) == before
+def test_8_bits_need_one_patch_that_asks_and_none_that_says_exact(ran, patches, expected):
+    for words in itertools.permutations(patches.split()):
+        model, undoing = Model(), []
+        for word in words:
+            undoing.append((ran(model), apply(model, word)))
+        assert in_letters(ran(model)) == expected, words
+        for before, handle in reversed(undoing):
+            handle.remove()
+            assert ran(model) == before
 
 
-def test_a_newer_exact_patch_reaches_a_part_that_attends_by_itself(ran):
+def test_an_exact_patch_reaches_a_part_that_attends_by_itself(ran):
     outer = torch.nn.Sequential(Model())
     patch(outer[0], precision=EIGHT)
-    with patch(outer):
+    with patch(outer, precision=EXACT):
         assert ran(outer) == [EXACT] * 3
     assert ran(outer) == [EIGHT] * 3
 
 
 def test_a_patch_made_while_the_model_runs_holds_at_once(ran):
     patch(model := Model(), precision=EIGHT)
-    assert ran(lambda x: model(x, between=patch)) == [EIGHT, EXACT, EXACT]
+    assert ran(lambda x: model(x, between=lambda: patch(precision=EXACT))) == [EIGHT, EXACT, EXACT]
 
 
 def test_a_model_s_precision_stays_in_its_thread_and_ends_with_its_run(ran):
@@ -293,7 +291,7 @@ def test_the_process_s_precision_holds_in_every_thread(ran):
 
 def test_a_wrapper_that_cannot_be_removed_has_no_say(ran):
     model = Model()
-    with patch(model.first):
+    with patch(model.first, precision=EXACT):
         wrapped = model.first.forward
         model.first.forward = lambda x: wrapped(x)
     with patch(precision=EIGHT):
@@ -313,10 +311,10 @@ def test_what_a_function_mode_passes_on_keeps_the_precision(ran):
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_keeps_the_precision_of_each_part(ran, clone):
     model = torch.nn.Sequential(Block(), Block())
-    with patch(model[0]), patch(model), patch(model, precision=EIGHT):
+    with patch(model[0], precision=EXACT), patch(model), patch(model, precision=EIGHT):
         twin = clone(model)
     assert ran(twin) == [EXACT, EIGHT]
-    with patch():
+    with patch(precision=EXACT):
         assert ran(twin) == [EXACT, EXACT]
     b200_attn.unpatch(twin)
     with patch(precision=EIGHT):
@@ -324,11 +322,11 @@ def test_a_copy_keeps_the_precision_of_each_part(ran, clone):
 
 
 @pytest.mark.parametrize("name", ["patched", "forced"])
-def test_a_release_s_pickle_is_exact_until_it_is_patched_anew(ran, name):
+def test_a_release_s_pickle_is_exact_until_it_is_unpatched(ran, name):
     model = unpickle(name)
     with patch(precision=EIGHT):
         assert ran(model) == [EXACT]
-    with patch(model, precision=EIGHT):
+        b200_attn.unpatch(model)
         assert ran(model) == [EIGHT]
 
 
@@ -342,7 +340,7 @@ def test_a_graph_follows_each_change_and_is_compiled_once_for_each_precision(ran
         with patch(precision=EXACT):
             assert ran(compiled) == [EXACT] * 3
     assert counter.frame_count == 2
-    patch(model.second)
+    patch(model.second, precision=EXACT)
     assert ran(compiled) == [EIGHT, EXACT, EIGHT]
 
 
@@ -354,7 +352,7 @@ def test_compiled_blocks_that_share_their_code_each_get_their_own_precision(ran)
     for block in model:
         block.compile(fullgraph=True, backend=counter)
     patch(precision=EIGHT)
-    patch(model[1].layer)
+    patch(model[1].layer, precision=EXACT)
     assert in_letters(ran(model)) == "8x88"
     assert counter.frame_count == 2
 
@@ -362,7 +360,7 @@ def test_compiled_blocks_that_share_their_code_each_get_their_own_precision(ran)
 def test_a_graph_break_keeps_the_precision_and_its_bounds(ran):
     patch()
     patch(model := Model(), precision=EIGHT)
-    patch(model.second)
+    patch(model.second, precision=EXACT)
     compiled, pause = torch.compile(model, backend="eager"), torch.compiler.disable(lambda: None)
     for _ in range(2):
         assert ran(lambda x: attend(compiled(x, between=pause))) == [EIGHT, EXACT, EIGHT, EXACT]
@@ -381,7 +379,11 @@ def test_a_compiled_direct_call_follows_its_argument(pinned_gpu):
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_keeps_the_precision_that_it_was_exported_with(ran, strict):
     model, file = torch.nn.Sequential(Block(), Block()), io.BytesIO()
-    with patch(model, precision=EIGHT), patch(model[0]), b200_attn.keep_in_export():
+    with (
+        patch(model, precision=EIGHT),
+        patch(model[0], precision=EXACT),
+        b200_attn.keep_in_export(),
+    ):
         program = torch.export.export(model, (normal(1, 1, 66, 128),), strict=strict)
     torch.export.save(program, file)
     module = torch.export.load(file).module()
@@ -396,5 +398,5 @@ def test_the_op_is_counted_and_agrees_with_its_fake(pinned_gpu):
         b200_attn.attention(*tensors, precision=EIGHT)
     assert counter.get_total_flops() == 4 * 2 * 70 * 90 * 128
     assert pinned_gpu.kernels == ["attention_bf16_d128_8bit"]
-    arguments = *tensors, None, False, None, True, False, None, 128, 128, None, None
-    torch.library.opcheck(torch.ops.b200_attn._eight_bit, arguments, test_utils="test_faketensor")
+    arguments = *tensors, None, False, None, True, False, None, 128, 128, None, None, EIGHT
+    torch.library.opcheck(torch.ops.b200_attn.attention, arguments, test_utils="test_faketensor")

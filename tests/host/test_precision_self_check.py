@@ -7,7 +7,8 @@ import torch
 
 import b200_attn
 from b200_attn._cli import check, child, tune
-from b200_attn._kernels import errors, probes, self_check, table
+from b200_attn._kernels import table
+from b200_attn._selfcheck import admission, errors, probes
 from tests.support import planted
 from tests.support.oracle import oracle
 from tests.support.tensors import qkv
@@ -18,11 +19,11 @@ KEYS_KEPT = torch.ones(1, 70, dtype=torch.bool)
 
 
 @pytest.fixture
-def b200(pinned_gpu, monkeypatch):
+def b200(pinned_gpu):
     """Its exact kernels are admitted with no check, which has its own tests."""
     pinned_gpu.arch, pinned_gpu.sm_count = 100, 2
-    exact = {(CPU, index) for index, each in table.VARIANTS.items() if each.precision == "exact"}
-    monkeypatch.setattr(self_check, "_admitted", exact)
+    exact = {index for index, each in table.VARIANTS.items() if each.precision == "exact"}
+    admission.of(CPU).admitted.update(exact)
     return pinned_gpu
 
 
@@ -155,26 +156,27 @@ def test_one_that_loses_to_the_exact_kernel_gives_it_its_calls(b200):
 @pytest.mark.filterwarnings("ignore:b200_attn")
 @pytest.mark.parametrize(("time", "is_served"), [(0.8, True), (1.1, False)])
 def test_a_patch_goes_by_the_race_of_the_variant_that_the_call_would_get(b200, time, is_served):
-    self_check._slower.update(self_check._admitted)  # every exact kernel has lost to SDPA
+    gpu = admission.of(CPU)
+    gpu.slower.update({each: each for each in gpu.admitted})  # every exact kernel has lost to SDPA
     b200.times = {EXACT_KERNEL: 1.2, KERNEL: time}
-    tensors = qkv(1, 1, 70, head_dim=128)
+    tensors = [torch.empty(1, 2, 16384, 128, dtype=torch.bfloat16)] * 3  # where 8 bits pay
+    assert b200_attn.explain(*tensors, precision="8bit")
     with b200_attn.patch(precision="8bit"):
-        for _ in range(3):
-            b200_attn.sdpa(*tensors)
+        assert bool(b200_attn.explain(*tensors, patched=True)) == is_served
         assert not b200_attn.explain(*tensors, is_causal=True, patched=True)
-    b200_attn.sdpa(*tensors)  # not as a repeat of the others
-    assert b200_attn.stats().kernels == ({f"sm_100a/{KERNEL}": 3} if is_served else {})
+        assert not b200_attn.explain(*qkv(1, 1, 70, head_dim=128), patched=True)
+    assert not b200_attn.explain(*tensors, patched=True)
 
 
 def test_an_unchecked_variant_is_not_captured_and_compiling_checks_it(b200, monkeypatch):
     torch.compiler.reset()
     with monkeypatch.context() as capture:
-        capture.setattr(self_check, "_is_capturing", lambda device: True)
+        capture.setattr(admission, "_is_capturing", lambda device: True)
         with pytest.warns(UserWarning, match="graph capture; warm up first"):
             assert not gets_eight_bits(b200)
 
     def captures_at_once(graph, inputs):
-        monkeypatch.setattr(self_check, "_is_capturing", lambda device: True)
+        monkeypatch.setattr(admission, "_is_capturing", lambda device: True)
         return graph
 
     compiled = torch.compile(b200_attn.attention, fullgraph=True, backend=captures_at_once)

@@ -12,7 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import b200_attn
 from b200_attn import _torch
-from b200_attn._kernels import choice, devices, race
+from b200_attn._kernels import choice, devices
+from b200_attn._selfcheck import race
 from tests.support.plan import TUNINGS
 from tests.support.tensors import qkv
 
@@ -156,5 +157,5 @@ def test_an_error_of_sdpas_is_not_laid_on_the_kernel(slow_b200, monkeypatch):
     def broken(*arguments):
         raise RuntimeError("cuDNN Frontend error: No valid execution plans built.")
 
-    monkeypatch.setattr(_torch, "stock_sdpa", broken)
+    monkeypatch.setattr(_torch, "sdpa", broken)
     assert b200_attn.explain(*inputs(), patched=True)

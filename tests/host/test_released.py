@@ -3,6 +3,7 @@
 import inspect
 import json
 import pickle
+import pickletools
 import pkgutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -74,6 +75,19 @@ def test_each_part_of_a_model_keeps_the_precision_that_it_had(pinned_gpu):
     for patches, (model, precisions) in unpickle("precisions", SECOND).items():
         assert pinned_gpu.precisions_of(model, x) == precisions, patches
         assert pinned_gpu.precisions_of(pickle.loads(pickle.dumps(model)), x) == precisions, patches
+
+
+def test_a_new_pickle_holds_a_plain_record_and_names_one_function():
+    b200_attn.patch(model := released.Model(), precision="8bit")
+    assert model.__reduce_ex__(4)[1][0] == {"version": 3, "precision": "8bit", "force": False}
+    strings = [str(argument) for _, argument, _ in pickletools.genops(pickle.dumps(model))]
+    assert [each for each in strings if "b200_attn" in each] == ["b200_attn._compat"]
+
+
+def test_an_old_pickle_loses_its_wrappers():
+    model = unpickle("forced", SECOND)
+    b200_attn.unpatch(model)
+    assert type(model) is released.Model and vars(model).keys() == vars(released.Model()).keys()
 
 
 def test_a_forced_patch_still_sets_another_function_aside(pinned_gpu, monkeypatch):
@@ -183,7 +197,10 @@ def positional(parameters):
 
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_a_signature_has_only_gained_optional_parameters(name):
-    old = parameters_of(eval(f"lambda {SIGNATURES[name]}: None"))
+    parameters = SIGNATURES[name]
+    if name == "b200_attn.patch":  # it still takes "exact", but by default has no say
+        parameters = parameters.replace("'exact'", "None")
+    old = parameters_of(eval(f"lambda {parameters}: None"))
     new = parameters_of(pkgutil.resolve_name(name))
     assert positional(new)[: len(positional(old))] == positional(old)
     assert [each for each in old if each not in new] == []

@@ -7,9 +7,10 @@ import sys
 from importlib.metadata import EntryPoint
 
 import pytest
+import torch
 import torch.nn.functional as F
 
-from b200_attn import _torch
+import b200_attn
 from b200_attn.__main__ import main
 from b200_attn._cli import run
 from tests.support.launcher import ROOT, torchrun
@@ -28,6 +29,11 @@ ENTRY_POINTS = dict(
         (ROOT / "pyproject.toml").read_text(),
     )
 )
+
+
+def is_patched():
+    F.scaled_dot_product_attention(*torch.ones(3, 1, 8, 64))
+    return bool(b200_attn.stats(reset=True).rows)
 
 
 @pytest.fixture(autouse=True)
@@ -65,14 +71,17 @@ def test_a_module_that_fails_still_gets_its_table(install, capsys):
     assert "1 declined" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("flags", "precision"), [([], "exact"), (["--precision", "8bit"], "8bit")])
+@pytest.mark.parametrize(("flags", "precision"), [([], ""), (["--precision", "8bit"], "8bit")])
 def test_the_precision_reaches_the_program_and_its_workers(
     pinned_gpu, install, monkeypatch, flags, precision
 ):
     monkeypatch.setenv(run.PRECISION, "8bit")  # only the flag asks
-    program = "import torch\nx = torch.ones(1, 1, 66, 128).half()\n"
+    # The program's own patch names no precision, and so has no say.
+    program = "import torch, b200_attn\nb200_attn.patch()\nx = torch.ones(1, 1, 66, 128).half()\n"
     install({"a_program.py": f"{program}torch.nn.functional.scaled_dot_product_attention(x, x, x)"})
-    assert pinned_gpu.precisions_of(main, ["run", *flags, "-m", "a_program"]) == [precision]
+    assert pinned_gpu.precisions_of(main, ["run", *flags, "-m", "a_program"]) == [
+        precision or "exact"
+    ]
     assert os.environ[run.PRECISION] == precision
 
 
@@ -81,7 +90,7 @@ def test_the_entry_point_names_the_variable_with_a_wrong_precision(monkeypatch):
     monkeypatch.setenv(run.PRECISION, "8")
     with pytest.raises(ValueError, match=f"in {run.PRECISION}, precision must be .*, not '8'"):
         run.plugin()
-    assert F.scaled_dot_product_attention is _torch.stock_sdpa
+    assert not is_patched()
 
 
 @pytest.mark.parametrize(
@@ -109,7 +118,7 @@ def test_the_entry_points_do_nothing_unless_asked(monkeypatch, group, switch):
         monkeypatch.setenv(run.SWITCH, switch)
     finders = list(sys.meta_path)
     EntryPoint("b200_attn", ENTRY_POINTS[group], group).load()()
-    assert F.scaled_dot_product_attention is _torch.stock_sdpa and sys.meta_path == finders
+    assert not is_patched() and sys.meta_path == finders
 
 
 def test_the_entry_point_patches_a_spawned_worker(tmp_path):

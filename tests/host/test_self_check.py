@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 import b200_attn
-from b200_attn._kernels import devices, errors, load, probes, self_check, table
+from b200_attn._kernels import devices, table
+from b200_attn._selfcheck import admission, errors, load, probes
 from tests.support.oracle import Inputs, check
 from tests.support.plan import FOR_EIGHT_BITS, PRECISIONS, plan
 from tests.support.simulated_gpu import as_in_a_new_process
@@ -132,7 +133,7 @@ def test_the_narrow_variant_is_checked_before_the_plan_can_pick_it_and_is_not_ra
     b200.times[narrow] = 2.0
     assert b200_attn.explain(*tensors, patched=True).kernel == f"sm_100a/{narrow}"
     assert b200.kernels.count(narrow) == PROBES // 2
-    assert not self_check._slower
+    assert not admission.of(torch.device("cpu")).slower
 
 
 def test_a_fault_of_the_narrow_variant_is_found(b200):
@@ -230,11 +231,11 @@ def test_the_switch(b200, monkeypatch, arch, switch, is_checked):
 
 def test_an_unchecked_variant_is_not_captured(b200, monkeypatch):
     with monkeypatch.context() as capture:
-        capture.setattr(self_check, "_is_capturing", lambda device: True)
+        capture.setattr(admission, "_is_capturing", lambda device: True)
         assert "graph capture" in b200_attn.explain(*qkv()).reason
     assert b200.launches == []
     assert b200_attn.explain(*qkv())
-    monkeypatch.setattr(self_check, "_is_capturing", lambda device: True)
+    monkeypatch.setattr(admission, "_is_capturing", lambda device: True)
     assert b200_attn.explain(*qkv())
 
 

@@ -1,11 +1,11 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
-from importlib import import_module
 
-import pytest
 import torch
 
 import b200_attn
 from b200_attn import _stats
+from tests.support.launcher import ROOT
 from tests.support.tensors import misaligned, qkv
 
 
@@ -57,36 +57,8 @@ def test_no_count_is_lost_between_threads():
     assert b200_attn.stats().declined == 400
 
 
-def test_with_no_call_it_says_whether_anything_was_patched():
-    assert "Nothing was patched" in str(b200_attn.stats())
-    with b200_attn.patch(torch.nn.Identity()):
-        pass
-    words = str(b200_attn.stats())
-    assert "Nothing was patched" not in words and "another process" in words
+def test_with_no_call_it_points_to_the_causes():
+    [section] = re.findall(r'No call .* "(.*)" in (\S+)', str(b200_attn.stats()))
+    assert f"## {section[0]}\n" in (ROOT / section[1]).read_text()
     b200_attn.attention(*qkv())
     assert "No call" not in str(b200_attn.stats())
-
-
-def test_with_no_call_it_names_the_loaded_libraries_that_need_a_wider_patch(install):
-    install("flash 2", "sage")
-    import_module("sageattention")
-    with b200_attn.patch():
-        words = str(b200_attn.stats())
-    assert "SageAttention" in words and "libraries=True" in words and "flash-attn" not in words
-    with b200_attn.patch(libraries=True):
-        words = str(b200_attn.stats())
-    assert "libraries=True" not in words and "stored before the patch" in words
-
-
-@pytest.mark.parametrize(
-    ("module", "source", "advice"),
-    [
-        ("vllm_omni", "", "B200_ATTN_PATCH=1"),
-        ("a_host", "from torch.nn.functional import scaled_dot_product_attention", "a_host"),
-    ],
-)
-def test_with_no_call_it_names_what_goes_round_a_patch(install, module, source, advice):
-    install({f"{module}.py": source})
-    assert advice not in str(b200_attn.stats())
-    import_module(module)
-    assert advice in str(b200_attn.stats())

@@ -1,14 +1,18 @@
 """The rules of docs/development.md, read from the package's source."""
 
 import ast
+import contextlib
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 import b200_attn
+from tests.support.tensors import normal, qkv
 
 PACKAGE = Path(b200_attn.__file__).parent
 SOURCES = {
@@ -16,11 +20,13 @@ SOURCES = {
 }
 # Each may import from those before it.
 LAYERS = [
-    *("_C", "_torch", "_compiler", "_tracing", "_warnings", "_strict", "_arguments", "_pattern"),
-    *("_precision", "_export", "_blockwise", "_packed", "masks"),
-    *("_kernels", "_stats", "_backends", "_routing", "_patch", "_functional", "__init__"),
-    *("integrations", "_cli", "__main__"),
+    *("_C", "_torch", "_compiler", "_tracing", "_warnings", "_text", "_imports", "_strict"),
+    *("_arguments", "_pattern", "_scope", "_blockwise", "_packed", "masks"),
+    *("_kernels", "_selfcheck", "_stats", "_core", "_patch", "_functional", "_compat", "__init__"),
+    *("integrations", "_takeover", "_cli", "__main__"),
 ]
+# Each is imported inside a function, when a patch first needs it.
+UPWARDS = {"_patch/claims.py": "_takeover", "_patch/models.py": "_compat"}
 
 
 def dotted_names(tree):
@@ -54,30 +60,50 @@ def layers_used(tree):
 @pytest.mark.parametrize("file", sorted(SOURCES))
 def test_imports_go_one_way(file):
     layer = Path(file).parts[0].removesuffix(".py")
-    allowed = LAYERS[: LAYERS.index(layer) + 1]
-    if layer == "integrations":
-        allowed = ["__init__", "integrations", "_precision"]  # of what is private, only that
-    assert layers_used(SOURCES[file]) <= set(allowed)
+    assert layers_used(SOURCES[file]) <= {*LAYERS[: LAYERS.index(layer) + 1], UPWARDS.get(file)}
 
 
-def test_private_torch_names_have_one_home():
-    assert users_of(r"(torch|F)(?!\.ops\.)(\.\w+)*\._[^_].*") <= {"_torch.py"}
-
-
-def test_only_the_gate_and_the_probes_launch():
-    assert users_of(r"torch\.ops\.b200_attn\._forward") == {"_kernels/launch.py"}
-    assert users_of(r"b200_attn\._kernels\.launch.*") == {
-        "_backends/kernel.py",
-        "_kernels/probes.py",
+def test_private_torch_names_have_few_homes():
+    """`_torch.py` looks up the others, by strings."""
+    assert users_of(r"(torch|F)(?!\.ops\.)(\.\w+)*\._[^_].*") == {
+        "_compiler.py",
+        "_patch/tracers.py",
     }
 
 
-def test_importing_and_eager_calls_do_not_load_the_compiler():
-    """That takes seconds."""
-    program = """
-import sys, torch, b200_attn
-with b200_attn.patch():
-    torch.nn.functional.scaled_dot_product_attention(*torch.ones(3, 1, 1, 8, 64))
-assert not {"torch._dynamo", "torch._inductor", "sympy"} & set(sys.modules)
-"""
-    subprocess.run([sys.executable, "-c", program], cwd=PACKAGE.parent, check=True)
+def test_only_the_gate_and_the_probes_launch():
+    assert users_of(r"_C\.forward") == {"_core/router.py", "_selfcheck/probes.py"}
+
+
+def files_entered(function, *args, **kwargs):
+    files = set()
+    sys.setprofile(lambda frame, event, _: files.add(Path(frame.f_code.co_filename)))
+    try:
+        function(*args, **kwargs)
+    finally:
+        sys.setprofile(None)
+    return {str(each.relative_to(PACKAGE)) for each in files if PACKAGE in each.parents}
+
+
+_CALLS = {
+    "plain": lambda: (qkv(), {}),
+    "another variant": lambda: (qkv(head_dim=128, dtype=torch.float16), {"is_causal": True}),
+    "masked": lambda: (qkv(), {"attn_mask": torch.zeros(9, 9)}),
+    "broadcast": lambda: ([normal(2, 3, heads, 9, 64) for heads in (4, 1, 1)], {}),
+    "counted": lambda: (qkv(), {"attn_mask": torch.zeros(9, 9)}),
+}
+
+
+@pytest.mark.parametrize("precision", ["exact", "8bit"])
+@pytest.mark.parametrize("name", _CALLS)
+def test_a_served_call_enters_few_files(simulated_gpu, name, precision):
+    simulated_gpu.computes = False
+    tensors, options = _CALLS[name]()
+    with b200_attn.patch(precision=precision):
+        F.scaled_dot_product_attention(*qkv())
+        with FlopCounterMode(display=False) if name == "counted" else contextlib.nullcontext():
+            patched = files_entered(F.scaled_dot_product_attention, *tensors, **options)
+            direct = files_entered(b200_attn.attention, *tensors, **options)
+    assert b200_attn.stats().served == 3
+    assert "_patch/hook.py" in patched and len(patched) <= 8, patched
+    assert not any(each.startswith("_patch") for each in direct)

@@ -40,7 +40,7 @@ def gpu(simulated_gpu, monkeypatch):
 
 def stored(dtype=BF16):
     """The name of the tuning that a new process would prefer."""
-    return table.TUNING_NAMES[choice.preferred.__wrapped__(devices.supported_gpu(CPU), dtype)]
+    return table.TUNING_NAMES[choice.preferred(devices.supported_gpu(CPU), dtype)]
 
 
 def store(tuning):

@@ -11,8 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import b200_attn
 from b200_attn import InvalidArgument, _blockwise
-from b200_attn._kernels.extension import _C
 from tests.support.memory import watch_memory
+from tests.support.offsets import SHORT_LISTS, TOTAL, are_legal_offsets
 from tests.support.oracle import assert_rows_close
 from tests.support.sparse import check_varlen, pack
 from tests.support.tensors import normal
@@ -73,16 +73,34 @@ def test_nothing_to_do(either_route, q_lens, kv_lens):
 
 
 @pytest.mark.parametrize(
-    "wrong",
-    [(5, 20, 20, 40), (0, 40, 10, 50), (-7, 13, 900, 20), (2**31 - 1, -(2**31), 25, 2**31 - 1)],
-    ids=str,
+    "legal", [(5, 20, 20, 40), (0, 40, 0, 0), (0, 13, 50, -1), (-1, -1, -1, -1)], ids=str
 )
-def test_offsets_that_skip_rows_or_are_out_of_order_or_range(either_route, wrong):
-    good, bad = pack([10, 15, 25], [10, 15, 25]), offsets(*wrong)
-    for changes in ({"cu_seq_q": bad}, {"cu_seq_k": bad}, {"cu_seq_q": bad, "cu_seq_k": bad}):
+def test_offsets_that_skip_rows_or_have_an_unused_tail(either_route, legal):
+    good, odd = pack([10, 15, 25], [10, 15, 25]), offsets(*legal)
+    for changes in ({"cu_seq_q": odd}, {"cu_seq_k": odd}, {"cu_seq_q": odd, "cu_seq_k": odd}):
         arguments = good._replace(**changes, max_q=1, max_k=1)
         results = b200_attn.attention_varlen(*arguments, is_causal=True, return_lse=True)
         check_varlen(arguments, *results, is_causal=True)
+
+
+@pytest.mark.parametrize("name", ["cu_seq_q", "cu_seq_k"])
+def test_offsets_out_of_order_or_range_are_named_in_an_error(name):
+    good = pack([TOTAL], [TOTAL], heads=1)
+    for values in SHORT_LISTS:
+        zeros = offsets(*[0] * len(values))
+        arguments = good._replace(**{"cu_seq_q": zeros, "cu_seq_k": zeros, name: offsets(*values)})
+        if are_legal_offsets(values, TOTAL):
+            assert b200_attn.attention_varlen(*arguments).isfinite().all()
+        else:
+            with pytest.raises(InvalidArgument, match=f"{name} must be in order and within"):
+                b200_attn.attention_varlen(*arguments)
+
+
+@pytest.mark.parametrize(("q_lens", "kv_lens", "name"), [([0], [5], "q"), ([5], [0], "k")])
+def test_also_where_there_is_nothing_to_launch(either_route, q_lens, kv_lens, name):
+    arguments = pack(q_lens, kv_lens)._replace(**{f"cu_seq_{name}": offsets(0, 5)})
+    with pytest.raises(InvalidArgument, match=f"cu_seq_{name} must be in order"):
+        b200_attn.attention_varlen(*arguments)
 
 
 def test_in_the_fallback_nan_stays_in_its_sequence():
@@ -153,8 +171,8 @@ def test_a_list_of_offsets_is_a_type_error():
 @pytest.mark.parametrize(
     ("total_q", "total_k", "heads", "sequences", "reason"),
     [
-        (_C.MAX_PACKED_LENGTH + 1, 1, 1, 1, r"more than 2\^30 packed rows"),
-        (1, _C.MAX_PACKED_LENGTH + 1, 1, 1, r"more than 2\^30 packed rows"),
+        (2**30 + 1, 1, 1, 1, r"more than 2\^30 packed rows"),
+        (1, 2**30 + 1, 1, 1, r"more than 2\^30 packed rows"),
         (1, 1, 2**10, 2**20 - 1, r"more than 2\^30 tiles"),
     ],
 )

@@ -42,6 +42,7 @@ class Workload:
     inputs: Inputs
     sm_count: int
     is_baseline: bool = False  # the lines that it executes get no mutants, so that the rest do
+    is_valid: bool = True  # or it must fail an assertion
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +104,26 @@ class Target:
             **options,
         )
         return (call.workspace,) if self.by_workspace else (call.out, call.lse)
+
+
+class CheckingTarget(Target):
+    """A kernel that checks its input. If an assertion fails, the message is its result."""
+
+    def run(self, workload, ptx, executed=None, **options):
+        try:
+            return super().run(workload, ptx, executed=executed, **options)
+        except Finding as finding:
+            if finding.rule != "assertion":
+                raise
+            if executed is not None:  # a launch that is cut short reports no lines
+                executed[self.kernel] = self.checked_lines
+            return (torch.tensor(list(str(finding).partition("fails: ")[2].encode())),)
+
+    @functools.cached_property
+    def checked_lines(self):
+        """Those that the first workload runs, which must be valid."""
+        super().run(self.make_workloads()[0], self.ptx, executed=(executed := {}))
+        return executed[self.kernel]
 
 
 class Original(NamedTuple):

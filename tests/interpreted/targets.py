@@ -9,7 +9,7 @@ from functools import partial
 from tests.interpreted import workloads
 from tests.interpreted.faults import arithmetic, helpers, protocol, work
 from tests.interpreted.kernels import KERNELS
-from tests.interpreted.mutation import Target
+from tests.interpreted.mutation import CheckingTarget, Target
 from tests.support.cases.case import BF16_64, BF16_128, FP16_64, FP16_128, TILE
 
 
@@ -64,5 +64,7 @@ TARGETS = [
     Target(90, "bound_scores", workloads.padded_at_either_end, helpers.BOUND, by_workspace=True),
     Target(90, "index_tiles", workloads.anchors_and_bounds, helpers.PADDING, by_workspace=True),
     Target(90, "order_entries", workloads.many_unequal_entries, helpers.RANKING, by_workspace=True),
-    Target(100, "list_sequences", workloads.many_sequences, helpers.RANKING, by_workspace=True),
+    CheckingTarget(
+        100, "list_sequences", workloads.many_sequences, helpers.RANKING, by_workspace=True
+    ),
 ]

@@ -5,7 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from b200_attn._kernels import devices, launch, probes, table
+from b200_attn import _C
+from b200_attn._kernels import devices, table
+from b200_attn._selfcheck import probes
 from tests.interpreted import sampling, test_mutants
 from tests.interpreted.checks import assert_same_bits, seed_of, sm_count_for
 from tests.interpreted.eight_bit import each_architecture
@@ -20,9 +22,13 @@ from tests.support.plan import plan
 
 _MMA = r"wgmma\.mma_async|tcgen05\.mma"
 _PASSES = "measure_channels", "finish_channels", "quantise"
-_TALLIES = {"8bit": [1, 0], "exact": [0, 1]}
 
 each_outcome = pytest.mark.parametrize("outcome", ["8bit", "exact"])
+
+
+def precision_that_worked(counts):
+    (worker,) = (each.kernel for each in counts if each.total(_MMA))
+    return "8bit" if "8bit" in worker else "exact"
 
 
 def plan_fork(inputs, outcome, **gpu):
@@ -40,9 +46,7 @@ def test_only_the_chosen_kernel_works_and_it_gives_its_own_bits(case, outcome, a
         call, counts = plan_fork(inputs, outcome, **gpu), []
         run_plan(call, arch=arch, schedule=schedule, seed=seed_of(case.name), counts=counts)
         assert_same_bits((call.out, call.lse), expected)
-        assert call.tally.tolist() == _TALLIES[outcome]
-        (worker,) = (each.kernel for each in counts if each.total(_MMA))
-        assert ("8bit" in worker) == (outcome == "8bit")
+        assert precision_that_worked(counts) == outcome
         writes = [each.total(r"st\.global") > 0 for each in counts if each.kernel in _PASSES]
         assert writes == [outcome == "8bit"] * len(_PASSES)
 
@@ -56,7 +60,8 @@ def test_every_row_of_a_long_index_counts(outcome):
     call = plan_fork(inputs, outcome, arch=90)
     assert call.launches[1].kernel == "choose_precision"
     run_plan(replace(call, launches=call.launches[:2]), arch=90)
-    assert call.tally.tolist() == _TALLIES[outcome]
+    # The workspace begins with the tickets of the 8-bit kernel, which are spent unless it has won.
+    assert (call.workspace[:4].view(torch.int32).item() == 0) == (outcome == "8bit")
 
 
 @pytest.mark.parametrize(
@@ -68,20 +73,20 @@ def test_every_row_of_a_long_index_counts(outcome):
     ],
 )
 def test_the_self_check_passes_on_each_side_of_a_fork(monkeypatch, index):
-    gpu, tallies = {"arch": table.KERNELS[index].arch, "sm_count": 4}, []
+    gpu, outcomes = {"arch": table.KERNELS[index].arch, "sm_count": 4}, []
 
     def interpret(*arguments):
-        call = plan(*arguments[:-1], **gpu)
-        run_plan(call, arch=gpu["arch"])
-        tallies.append(call.tally.tolist())
+        call = plan(*arguments, **gpu)
+        run_plan(call, arch=gpu["arch"], counts=(counts := []))
+        outcomes.append(precision_that_worked(counts))
         return call.out, call.lse, 0, call.kernel
 
     monkeypatch.setattr(devices, "find_gpu", lambda device: devices.Gpu("interpreted", **gpu))
-    monkeypatch.setattr(launch, "_forward", interpret)
+    monkeypatch.setattr(_C, "forward", interpret)
     all_probes = probes.probes(torch.device("cpu"), table.VARIANTS[index])
     results = [probes.run(each) for each in all_probes if each.least_density is not None]
     assert all(result.passed for result in results), results
-    assert tallies == list(_TALLIES.values())
+    assert outcomes == ["8bit", "exact"]
 
 
 class ForkTarget(Target):

@@ -18,7 +18,7 @@ _SAMPLED_KILLS = 3
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 def test_the_original_passes(target, exhaustive):
-    for index, workload in enumerate(target.make_workloads()):
+    for index, workload in enumerate(each for each in target.make_workloads() if each.is_valid):
         schedules = SCHEDULES if exhaustive else one_schedule(str(target), index)
         check_schedules(workload.inputs, schedules=schedules, **target.gpu(workload))
 

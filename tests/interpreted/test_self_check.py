@@ -5,7 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from b200_attn._kernels import devices, launch, probes, table
+from b200_attn import _C
+from b200_attn._kernels import devices, table
+from b200_attn._selfcheck import probes
 from tests.interpreted.effort import extra_effort
 from tests.interpreted.kernels import KERNELS
 from tests.interpreted.sampling import run
@@ -37,22 +39,10 @@ def test_the_self_check_passes_and_reaches_the_rare_paths(monkeypatch, kernel):
     gpu_and_tuning = {**gpu, "tuning": table.TUNING_NAMES[tuning]}
     calls, kernels = [], set()
 
-    def interpret(
-        query,
-        key,
-        value,
-        mask,
-        causal,
-        scale,
-        with_lse,
-        pattern,
-        tuning,
-        eight_bits,
-        pinned,
-        least_density,
-    ):
+    def interpret(*arguments):
+        tuning, eight_bits, pinned, least_density = arguments[-4:]
         assert pinned and not eight_bits and least_density is None
-        calls.append(launched_inputs(query, key, value, mask, causal, scale, pattern))
+        calls.append(launched_inputs(*arguments))
         call = plan_inputs(calls[-1], **gpu, tuning=table.TUNING_NAMES[tuning])
         assert table.VARIANTS[call.kernel] == features
         kernels.update(each.kernel for each in call.launches)
@@ -60,7 +50,7 @@ def test_the_self_check_passes_and_reaches_the_rare_paths(monkeypatch, kernel):
         return call.out, call.lse, 0, call.kernel
 
     monkeypatch.setattr(devices, "find_gpu", lambda device: devices.Gpu("interpreted", **gpu))
-    monkeypatch.setattr(launch, "launch", interpret)
+    monkeypatch.setattr(_C, "forward", interpret)
     results = list(map(probes.run, probes.probes(torch.device("cpu"), features)))
     assert all(result.passed for result in results), results
     if table.TUNING_NAMES[tuning] == "pairs":

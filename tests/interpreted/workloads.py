@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import replace
+from itertools import accumulate, product
 
 import torch
 
@@ -295,11 +296,17 @@ def many_unequal_entries():
 
 
 def many_sequences():
-    """More than the ranking has threads, with offsets that are out of order here and there."""
-    choices, count, rows, keys = random.Random(0), 1000, 2000, 600
-    q_offsets = [2 * index + choices.choice([0] * 30 + [50, 200]) for index in range(count)]
-    q_offsets[120] += 400  # beyond those of the next warps
-    kv_offsets = [choices.randint(0, keys) for _ in range(count)]
-    lengths = {"q_len": rows, "kv_len": keys, "heads": 1}
+    """More than the ranking has threads. A few have many keys, and the last ones are unused."""
+    choices, count = random.Random(0), 900
+    q_lens = [choices.choice([2] * 30 + [0, 50, 300]) for _ in range(count)]
+    kv_lens = [choices.choice([1] * 30 + [0, 140, 300]) for _ in range(count)]
+    q_offsets, kv_offsets = ([*accumulate(each), *[0] * 100] for each in (q_lens, kv_lens))
+    lengths = {"q_len": sum(q_lens) + 5, "kv_len": sum(kv_lens), "heads": 1}
     inputs = with_offsets(Draw(BF16_64, "cpu"), q_offsets, kv_offsets, inner=plain, **lengths)
-    return [Workload(inputs, sm_count=2)]
+    calls = [inputs]
+    # Illegal offsets: a tail that ends early, and one that begins with a small number.
+    for name, (index, wrong) in product(("cu_seq_q", "cu_seq_k"), ((-1, 1), (count, 1))):
+        spoilt = getattr(inputs, name).clone()
+        spoilt[index] = wrong
+        calls.append(replace(inputs, **{name: spoilt}))
+    return [Workload(each, sm_count=2, is_valid=each is inputs) for each in calls]

@@ -1,11 +1,9 @@
-import inspect
-
 import pytest
 import torch
 
-from b200_attn._kernels import launch, self_check
+from b200_attn import _C
 from tests.support.imitations import install  # noqa: F401
-from tests.support.simulated_gpu import fresh_state, pinned_gpu, simulated_gpu  # noqa: F401
+from tests.support.simulated_gpu import Preferences, fresh_state, pinned_gpu, simulated_gpu  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
@@ -14,16 +12,14 @@ def _isolated(fresh_state):  # noqa: F811
 
 
 @pytest.fixture
-def eight_bit_wishes(monkeypatch):
+def eight_bit_wishes(monkeypatch, simulated_gpu):  # noqa: F811
     """The launches that ask for 8 bits. The tiny pipelines' heads are too small to get them."""
-    wishes, original = [], launch.launch
+    wishes, original = [], _C.forward
 
-    def record(*arguments, **options):
-        call = inspect.signature(original).bind(*arguments, **options)
-        if call.arguments.get("prefers_eight_bits"):
-            wishes.append(call)
-        return original(*arguments, **options)
+    def record(*arguments):
+        if Preferences(*arguments[-4:]).precision:
+            wishes.append(arguments)
+        return original(*arguments)
 
-    monkeypatch.setattr(self_check, "allows_eight_bits", lambda device, needs: True)
-    monkeypatch.setattr(launch, "launch", record)
+    monkeypatch.setattr(_C, "forward", record)
     return wishes

@@ -3,14 +3,13 @@
 import contextlib
 import sys
 from pathlib import Path
-from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from para_attn.para_attn_interface import UlyssesAttnMode, UnifiedAttnMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from b200_attn._kernels import devices, launch
 from tests.support.sequence_parallel import in_every_order, torch_context_parallel
 from tests.support.simulated_gpu import SimulatedGpu
 
@@ -30,11 +29,7 @@ LIBRARIES = {
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    gpu = SimulatedGpu()
-    with (
-        mock.patch.object(devices, "find_gpu", gpu.find_gpu),
-        mock.patch.object(launch, "_forward", gpu.forward),
-    ):
-        results = {name: in_every_order(enter) for name, enter in LIBRARIES.items()}
+    SimulatedGpu().install(pytest.MonkeyPatch())
+    results = {name: in_every_order(enter) for name, enter in LIBRARIES.items()}
     torch.save(results, Path(sys.argv[1]) / f"{dist.get_rank()}.pt")
     dist.destroy_process_group()

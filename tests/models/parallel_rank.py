@@ -11,7 +11,8 @@ import torch.distributed as dist
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 
 import b200_attn
-from b200_attn._kernels import devices, launch
+from b200_attn import _C
+from b200_attn._kernels import devices
 from b200_attn.integrations.diffusers import register
 from tests.support import denoisers
 from tests.support.oracle import Inputs
@@ -76,7 +77,7 @@ def run(ring_degree):
     config, gpu = denoiser.model._parallel_config, SimulatedGpu()
     with (
         mock.patch.object(devices, "find_gpu", gpu.find_gpu),
-        mock.patch.object(launch, "_forward", gpu.forward),
+        mock.patch.object(_C, "forward", gpu.forward),
         b200_attn.strict(),
     ):
         results |= {kind: attend(config, kind) for kind in MASKS}

@@ -1,12 +1,16 @@
 """diffusers' models under `patch`. The launch is simulated, or runs in the PTX interpreter."""
 
+import diffusers
 import pytest
 import tiny_pipelines
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounter
 
 import b200_attn
-from b200_attn._kernels import launch, self_check, table
+from b200_attn import _C
+from b200_attn._kernels import table
+from b200_attn._selfcheck import admission
 from tests.models import pretrained
 from tests.support import denoisers
 from tests.support.interpreter import run_inputs
@@ -25,10 +29,7 @@ def test_every_call_can_be_served_and_the_output_agrees(simulated_gpu, name):
     for model in (None, denoiser.model):
         with b200_attn.patch(model):
             assert relative_l2(denoiser.step(), stock.double()) <= denoisers.TOLERANCE
-        assert counts() == denoiser.counts
-    with b200_attn.patch(), b200_attn.strict():
-        assert relative_l2(denoiser.step(), stock.double()) <= denoisers.TOLERANCE
-    assert counts() == (denoiser.attention_calls, 0, 0)
+        assert counts() == (denoiser.attention_calls, 0, 0)
 
 
 @pytest.mark.parametrize("name", denoisers.BUILDERS)
@@ -37,7 +38,7 @@ def test_the_mean_of_v_in_place_of_attention_does_not_agree(simulated_gpu, monke
         out.copy_(denoisers.mean_of_v(inputs.query, inputs.value))
 
     simulated_gpu.spoil = spoil
-    monkeypatch.setenv(self_check.SWITCH, "0")  # it would notice first
+    monkeypatch.setenv(admission.SWITCH, "0")  # it would notice first
     denoiser = denoisers.build(name)
     stock = denoiser.step()
     with b200_attn.patch(), b200_attn.strict():
@@ -55,15 +56,15 @@ def test_the_fallback_gives_the_same_bits(name):
 
 
 def test_a_wan_block_runs_through_the_b200_kernel_in_the_interpreter(simulated_gpu, monkeypatch):
-    def interpret(query, key, value, mask, causal, scale, with_lse):
+    def interpret(query, key, value, mask, causal, scale, *others):
         inputs = Inputs(query, key, value, mask, causal, scale)
         out, lse = run_inputs(inputs, arch=100)
         check(inputs, out, lse)
         return out, lse, 0, table.choose(100, (query.dtype, query.size(-1), mask is not None, 0))
 
     simulated_gpu.arch = 100
-    monkeypatch.setattr(launch, "_forward", interpret)
-    monkeypatch.setenv(self_check.SWITCH, "0")
+    monkeypatch.setattr(_C, "forward", interpret)
+    monkeypatch.setenv(admission.SWITCH, "0")
     denoiser = denoisers.build("Wan", blocks=1)
     stock = denoiser.step()
     with b200_attn.patch():
@@ -82,6 +83,26 @@ def test_a_patched_model_compiles_without_a_graph_break(simulated_gpu, method):
     assert counts() == (2 * denoiser.attention_calls, 0, 0)
 
 
+def test_twelve_patched_blocks_need_as_many_graphs_as_stock(simulated_gpu):
+    denoiser, counter = denoisers.build("Wan", blocks=12), CompileCounter()
+    torch.compiler.reset()
+    denoiser.model.compile_repeated_blocks(fullgraph=True, backend=counter)
+    denoiser.step()
+    stock_graphs = counter.frame_count
+    for _ in range(2):
+        with b200_attn.patch(denoiser.model):
+            denoiser.step()
+    assert counter.frame_count == 2 * stock_graphs
+    assert counts() == (2 * denoiser.attention_calls, 0, 0)
+
+
+def test_a_patched_model_is_saved_under_its_own_class(tmp_path):
+    model = denoisers.build("Wan").model
+    with b200_attn.patch(model):
+        model.save_pretrained(tmp_path)
+    assert type(diffusers.AutoModel.from_pretrained(str(tmp_path))) is type(model)
+
+
 def test_a_pipeline_s_transformer_is_patched_and_its_other_parts_only_by_the_global_patch(
     simulated_gpu,
 ):
@@ -89,12 +110,11 @@ def test_a_pipeline_s_transformer_is_patched_and_its_other_parts_only_by_the_glo
     settings = tiny_pipelines.settings("hunyuan") | {"num_frames": 1, "num_inference_steps": 1}
     with b200_attn.patch(pipeline):
         alone = pipeline("A fox", **settings, generator=torch.manual_seed(0), output_type="pt")
-    assert counts() == (2, 1, 0)  # the text refiner has small heads, few rows and a square mask
+    assert counts() == (3, 0, 0)
     with b200_attn.patch():
         whole = pipeline("A fox", **settings, generator=torch.manual_seed(0), output_type="pt")
     assert b200_attn.stats().reasons == {
         "the head size is not 64 or 128": 5,  # two text encoders of two layers each, and the VAE
-        "SDPA is faster at this shape": 1,
     }
     assert torch.equal(whole.frames, alone.frames)
 
@@ -125,6 +145,17 @@ def test_a_patch_outlasts_diffusers_offloading_hooks(simulated_gpu):
     denoiser.step()
     assert counts() == (denoiser.attention_calls, 0, 0)
     assert F.scaled_dot_product_attention is sdpa
+
+
+def test_a_patch_reaches_layers_that_had_hooks_before_it(simulated_gpu):
+    from accelerate.hooks import ModelHook, add_hook_to_module
+
+    denoiser = denoisers.build("Wan")
+    for module in denoiser.model.modules():  # as sequential offloading does
+        add_hook_to_module(module, ModelHook())
+    with b200_attn.patch(denoiser.model):
+        denoiser.step()
+    assert counts() == (denoiser.attention_calls, 0, 0)
 
 
 def test_a_pretrained_model_predicts_the_same(simulated_gpu):

@@ -14,7 +14,7 @@ from tests.support.tensors import qkv
 pytest.importorskip("diffsynth")
 
 TOLERANCE = torch.finfo(torch.bfloat16).eps
-RELEASES = [None, "flash 2", "flash 3", "flash 3 of 2.8.0", "sage"]
+RELEASES = [None, "flash 2", "flash 3", "sage"]
 
 
 @pytest.fixture

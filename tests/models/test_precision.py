@@ -11,6 +11,7 @@ import torch
 import transformers
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from diffusers.models.attention_processor import Attention as DiffusersAttention
+from torch.utils.checkpoint import checkpoint
 
 import b200_attn
 from b200_attn import patch
@@ -126,14 +127,26 @@ def test_exact_holds_under_any_patch(ran, set_up):
 
 
 @each_host
-def test_eight_bits_give_way_to_a_newer_patch_and_to_a_patched_module(ran, set_up):
-    patch()  # as `python -m b200_attn run` does
-    patch(holder := Holder())
+def test_eight_bits_give_way_to_an_exact_patch_and_to_no_other(ran, set_up):
+    earlier = patch(precision=EXACT)
     function = set_up(precision=EIGHT)
-    with patch(precision=EXACT):
-        assert ran(function) == [EXACT]
-    assert ran(function) == [EIGHT]
-    assert ran(lambda x: holder(function, x)) == [EXACT]
+    assert ran(function) == [EXACT]
+    earlier.remove()
+    with patch(), patch(holder := Holder()):
+        assert ran(lambda x: holder(function, x)) == [EIGHT]
+    with patch(holder, precision=EXACT):
+        assert ran(lambda x: holder(function, x)) == [EXACT]
+
+
+@each_host
+def test_it_compiles_inside_a_checkpoint(ran, set_up):
+    function = set_up(precision=EIGHT)
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def step(x):
+        return checkpoint(function, x, use_reentrant=False)
+
+    assert ran(step) == [EIGHT]
 
 
 @each_host

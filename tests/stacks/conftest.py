@@ -2,11 +2,12 @@ import pytest
 import torch
 
 import b200_attn
-from tests.support.simulated_gpu import fresh_state, simulated_gpu  # noqa: F401
+from tests.support.simulated_gpu import fresh_state, serve_any_size, simulated_gpu  # noqa: F401
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
+def device(request, monkeypatch):
+    serve_any_size(monkeypatch)
     if request.param == "cpu":
         request.getfixturevalue("simulated_gpu")
     torch.manual_seed(0)

@@ -115,7 +115,7 @@ def test_it_means_what_comfyui_means(device, skip_reshape, skip_output_reshape, 
     layout = {"skip_reshape": skip_reshape, "skip_output_reshape": skip_output_reshape}
     exact = attention_pytorch(*(each.double() for each in tensors), 2, mask, **layout)
     options = {"optimized_attention_override": comfyui._override}
-    with b200_attn.strict():  # or so small a call with a mask would be left to SDPA
+    with b200_attn.strict():
         ours = attention_pytorch(*tensors, 2, mask, **layout, transformer_options=options)
     assert_rows_close(ours, exact)
     assert_all_served(1)

@@ -38,7 +38,7 @@ def test_a_scale_grouped_heads_and_a_mask_for_each_sample_are_honoured(device, o
     )
     if compiled:
         override = torch.compile(override, fullgraph=True, backend="eager")
-    with b200_attn.strict():  # or so small a call with a mask would be left to SDPA
+    with b200_attn.strict():
         ours = override(selected, q, k, v, heads=4, mask=mask, transformer_options={}, **options)
     assert_rows_close(ours, exact.transpose(1, 2).flatten(2))
     assert_all_served(1)

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from xfuser import envs, xFuserArgs
@@ -26,12 +27,13 @@ from xfuser.model_executor.models.transformers.transformer_wan import (
 from yunchang.globals import PROCESS_GROUP
 
 import b200_attn
-from b200_attn._kernels import devices, launch
+from b200_attn import _C
+from b200_attn._kernels import devices
 from b200_attn.integrations import xdit
 from tests.stacks.xdit_inputs import JOINT, keys_kept, peaked_qkv
 from tests.support import denoisers
 from tests.support.gloo import gathering_through_the_cpu
-from tests.support.simulated_gpu import SimulatedGpu
+from tests.support.simulated_gpu import SimulatedGpu, serve_any_size
 
 
 def without_a_gpu():
@@ -40,7 +42,7 @@ def without_a_gpu():
     gpu = SimulatedGpu()
     return [
         mock.patch.object(devices, "find_gpu", gpu.find_gpu),
-        mock.patch.object(launch, "_forward", gpu.forward),
+        mock.patch.object(_C, "forward", gpu.forward),
         mock.patch.object(envs, "_is_cuda", lambda: False),
         mock.patch.object(usp, "PROCESS_GROUP", PROCESS_GROUP),
         *(
@@ -98,6 +100,7 @@ def within_a_rank(device):
 
 @torch.no_grad()
 def run(rank, device, ranks, folder):
+    serve_any_size(pytest.MonkeyPatch())
     with contextlib.ExitStack() as stack:
         stack.enter_context(gathering_through_the_cpu())
         for replacement in without_a_gpu() if device == "cpu" else []:

@@ -18,7 +18,7 @@ import pytest
 import torch
 
 import b200_attn
-from b200_attn._kernels import launch
+from b200_attn import _C
 from tests.support import imitations
 from tests.support.oracle import Inputs, check, oracle, relative_l2, sample_rows
 from tests.support.simulated_gpu import launched_inputs
@@ -210,7 +210,7 @@ def _checked_out(name):
 def _checking(unchecked, errors, *arguments, **options):
     """Checks a launch against float64, since a small error does not reach the model's output."""
     out, *rest = unchecked(*arguments, **options)
-    inputs = launched_inputs(*arguments[:6], arguments[7])
+    inputs = launched_inputs(*arguments)
     errors.append(check(inputs, out, rows=sample_rows(out.size(2), out.device)))
     return out, *rest
 
@@ -224,17 +224,17 @@ def _mean_of_v(unchecked, query, key, value, *arguments, **options):
 def check_code_base(name, device, is_patched_first, monkeypatch):
     """Returns what it measured, in words."""
     b200_attn.stats(reset=True)
-    errors, unchecked = [], launch.launch
+    errors, unchecked = [], _C.forward
     with _checked_out(name):
         early = b200_attn.patch(libraries=True) if is_patched_first else contextlib.nullcontext()
         with early:
             with torch.device(device):
                 transformer = CODE_BASES[name][1](device, monkeypatch)
             with b200_attn.patch(libraries=True), monkeypatch.context() as temporary:
-                temporary.setattr(launch, "launch", functools.partial(_checking, unchecked, errors))
+                temporary.setattr(_C, "forward", functools.partial(_checking, unchecked, errors))
                 patched = transformer.step()
                 stats = b200_attn.stats()
-                temporary.setattr(launch, "launch", functools.partial(_mean_of_v, unchecked))
+                temporary.setattr(_C, "forward", functools.partial(_mean_of_v, unchecked))
                 wrong = transformer.step()
         b200_attn.stats(reset=True)
         with monkeypatch.context() as temporary:

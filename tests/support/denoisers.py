@@ -22,12 +22,6 @@ class Denoiser:
     model: torch.nn.Module
     inputs: dict
     attention_calls: int  # in one step
-    left_to_sdpa: int = 0  # of those, by the patch, for their speed
-
-    @property
-    def counts(self):
-        """The calls served, declined and copied in one patched step."""
-        return self.attention_calls - self.left_to_sdpa, self.left_to_sdpa, 0
 
     @torch.no_grad()
     def step(self):
@@ -39,13 +33,13 @@ class Denoiser:
 def build(name, device="cpu", dtype=torch.bfloat16, published=False, **options):
     torch.manual_seed(0)
     with torch.device(device):
-        model, inputs, *calls = (BUILDERS | _WITH_OWN_TESTS)[name](published, **options)
+        model, inputs, calls = (BUILDERS | _WITH_OWN_TESTS)[name](published, **options)
     torch.nn.Module.to(model, dtype)  # diffusers' override warns about its own float32 modules
     inputs = {
         key: value.to(dtype) if "hidden_states" in key or key in _EMBEDDINGS else value
         for key, value in inputs.items()
     }
-    return Denoiser(model.eval(), inputs, *calls)
+    return Denoiser(model.eval(), inputs, calls)
 
 
 def mean_of_v(query, value):
@@ -111,8 +105,7 @@ def _ltx2(published):
         ),
         "audio_num_frames": audio_len,
     }
-    # The audio's attention to the prompt is a short call with a bias. If tiny, so is the video's.
-    return model, inputs, 2 * 6, 2 * (1 if published else 2)
+    return model, inputs, 2 * 6
 
 
 def _hunyuan_video(published, latent=(33, 90, 160)):

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 import b200_attn
+from b200_attn import _C
 from b200_attn._kernels import table
 from tests.support.cases import CASES_BY_NAME
 from tests.support.oracle import Inputs, check
@@ -39,7 +40,7 @@ def normal(batch, heads, q_len, kv_len, head_dim=128, dtype=torch.bfloat16, **op
 
 def run_pinned(inputs, tuning="default", precision="exact", least_density=None, with_lse=True):
     """Returns (out, lse) and the kernel's name. No rule about speed picks another variant."""
-    out, lse, _, kernel = torch.ops.b200_attn._forward(
+    out, lse, _, kernel = _C.forward(
         *inputs.op_arguments(with_lse), TUNINGS[tuning], PRECISIONS[precision], True, least_density
     )
     return (out, lse), table.KERNELS[kernel].name
@@ -50,7 +51,7 @@ def run(inputs, with_lse=True):
     if inputs.cu_seq_q is not None:
         return _run_packed(inputs, with_lse)
     if inputs.is_causal and inputs.lower_right and inputs.attn_mask is not None:
-        out, lse, *_ = torch.ops.b200_attn._forward(*inputs.op_arguments(with_lse))
+        out, lse = torch.ops.b200_attn.attention(*inputs.op_arguments(with_lse))
         return (out, lse) if with_lse else out
     function = b200_attn.attention_with_lse if with_lse else b200_attn.attention
     return function(**inputs.arguments())

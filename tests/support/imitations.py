@@ -65,16 +65,10 @@ def _flash_2():
     }
 
 
-def _flash_3(flag, result):
-    """As in the real one, the result is made by an autograd function."""
-    source = f"import torch\n{_HEAD}class Forward(torch.autograd.Function):\n"
-    source += "    @staticmethod\n    def forward(ctx, out, lse, return_attn_probs):\n"
-    source += f"        return {result}\n"
-    applied = f"Forward.apply(out, lse, {'return_attn_probs' if flag else False})"
-    options = f"{_FLASH_3}, return_attn_probs=False" if flag else _FLASH_3
-    source += _function("flash_attn_func", f"q, k, v, {options}", applied)
+def _flash_3(options, result):
+    source = _HEAD + _function("flash_attn_func", f"q, k, v, {options}", result)
     source += _function(
-        "flash_attn_varlen_func", f"q, k, v, {_OFFSETS}, {_USED}, {options}", applied
+        "flash_attn_varlen_func", f"q, k, v, {_OFFSETS}, {_USED}, {options}", result
     )
     return {"flash_attn_interface.py": source}
 
@@ -108,9 +102,10 @@ def _sage():
 
 RELEASES = {
     "flash 2": _flash_2(),
-    "flash 3": _flash_3(True, "(out, lse) if return_attn_probs else out"),
-    "flash 3 of 2.8.3": _flash_3(False, "out"),
-    "flash 3 of 2.8.0": _flash_3(False, "out, lse"),
+    "flash 3": _flash_3(
+        f"{_FLASH_3}, return_attn_probs=False", "(out, lse) if return_attn_probs else out"
+    ),
+    "old flash 3": _flash_3(_FLASH_3, "out, lse"),
     "flash 4": _flash_4(),
     "sage": _sage(),
 }

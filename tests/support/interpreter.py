@@ -68,7 +68,6 @@ def run_plan(
     memory = Memory(
         inputs=[call.query, call.key, call.value, *call.other_inputs],
         outputs=[x for x in (call.out, call.lse, call.workspace) if x is not None],
-        updated=[call.tally],
     )
     if executed is not None and counts is None:
         counts = []

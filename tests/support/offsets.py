@@ -1,5 +1,15 @@
 """Which offsets of packed sequences are legal, written from the specification alone."""
 
+import itertools
+
+TOTAL = 3
+# Every short list of offsets into TOTAL rows, of the values that mean something different.
+SHORT_LISTS = [
+    list(each)
+    for length in (1, 2, 3, 4)
+    for each in itertools.product([-2, -1, 0, 1, TOTAL, TOTAL + 1], repeat=length)
+]
+
 
 def are_legal_offsets(offsets: list[int], total: int) -> bool:
     """Whether they split into a used part and an unused tail, either of which may be empty.

@@ -64,7 +64,7 @@ class Inputs:
         return arguments
 
     def op_arguments(self, with_lse: bool = True) -> tuple:
-        """For `b200_attn::_forward`."""
+        """The first arguments of the op, and of `_C.forward`."""
         tensors = self.query, self.key, self.value, self.attn_mask
         options = self.is_causal, self.scale, with_lse, self.lower_right
         return *tensors, *options, self.block_mask, *self.block_size, self.cu_seq_q, self.cu_seq_k
@@ -108,12 +108,10 @@ def oracle(inputs: Inputs, rows: Tensor | None = None) -> Expected:
 
 
 def sequence_spans(inputs: Inputs) -> list[tuple[slice, slice]]:
-    """The rows and the keys of each packed sequence, whatever the offsets are.
-
-    An offset is clamped to its tensor, and one of the queries is raised to the largest before it.
-    """
-    q_offsets = inputs.cu_seq_q.clamp(0, inputs.query.size(2)).cummax(0).values.tolist()
-    kv_offsets = inputs.cu_seq_k.clamp(0, inputs.key.size(2)).tolist()
+    """The rows and the keys of each packed sequence. Those of an unused tail have none."""
+    q_offsets, kv_offsets = (
+        each.clamp(min=0).cummax(0).values.tolist() for each in (inputs.cu_seq_q, inputs.cu_seq_k)
+    )
     spans = zip(pairwise(q_offsets), pairwise(kv_offsets), strict=True)
     return [(slice(*rows), slice(*keys)) for rows, keys in spans]
 

@@ -7,13 +7,15 @@ import torch
 from b200_attn import _C
 from tests.support import _planner
 
-# By name, what the op takes as `tuning`.
+# By name, what a launch takes as `tuning`.
 TUNINGS = {
     each.features.tuning_name: each.features.tuning for each in _C.kernels() if each.features
 }
 PRECISIONS = {"exact": 0, "8bit": 1}
 # The helpers that no exact call has.
 FOR_EIGHT_BITS = {"choose_precision", "measure_channels", "finish_channels", "quantise"}
+
+MAX_LENGTH, WINDOW_ROWS = _planner.MAX_LENGTH, _planner.WINDOW_ROWS
 
 _WORKSPACE_ALIGNMENT = 256
 _SCALAR_TYPES = {
@@ -56,14 +58,13 @@ class Plan:
     """The launches in stream order, and every tensor that they address."""
 
     launches: list[Launch]
-    query: torch.Tensor  # the caller's, or the op's copy
+    query: torch.Tensor  # the caller's, or the extension's copy
     key: torch.Tensor
     value: torch.Tensor
     other_inputs: list[torch.Tensor]  # the masks and the offsets
     out: torch.Tensor  # this and the next two are uninitialised, unless there are no launches
     lse: torch.Tensor | None
     workspace: torch.Tensor | None
-    tally: torch.Tensor  # in which a fork counts its runs: in 8 bits, and exact
     copies: int
     kernel: int  # the attention kernel's index in the table
 
@@ -90,13 +91,13 @@ def plan(
     arch: int,
     sm_count: int,
 ) -> Plan:
-    """Runs the op's own checks, copies and allocations on CPU tensors, and plans the launches.
+    """Runs the real checks, copies and allocations on CPU tensors, and plans the launches.
 
-    The positional arguments are those of `b200_attn::_forward`, but for its last.
+    The positional arguments are those of `_C.forward`.
     """
     options = mask, causal, scale, with_lse, lower_right, block_mask, block_rows, block_keys
     preferences = tuning, precision, pinned, least_density
-    query, key, value, out, lse, workspace, copies, kernel = torch.ops.b200_attn_planner.dry_run(
+    query, key, value, out, lse, workspace, copies, kernel = _planner.dry_run(
         arch, sm_count, query, key, value, *options, cu_seq_q, cu_seq_k, *preferences
     )
     if workspace is not None:
@@ -119,16 +120,15 @@ def plan(
         pinned,
         least_density,
     )
-    tally = torch.zeros(2, dtype=torch.int64)
     fields, _ = _planner.plan(
-        call, _describe(out), _address(lse), _address(workspace), arch, sm_count, _address(tally)
+        call, _describe(out), _address(lse), _address(workspace), arch, sm_count
     )
     others = [each for each in (mask, block_mask, cu_seq_q, cu_seq_k) if each is not None]
     launches = [
         Launch(**{**launch, "tensor_maps": [TensorMap(**each) for each in launch["tensor_maps"]]})
         for launch in fields
     ]
-    return Plan(launches, query, key, value, others, out, lse, workspace, tally, copies, kernel)
+    return Plan(launches, query, key, value, others, out, lse, workspace, copies, kernel)
 
 
 def _aligned_like(workspace: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Faults to plant in a kernel, by wrapping the op. They work in a child process too."""
+"""Faults to plant in a kernel, by wrapping its launch. They work in a child process too."""
 
 import itertools
 import time
@@ -6,8 +6,10 @@ import time
 import pytest
 import torch
 
+from b200_attn import _C
 from b200_attn._cli import child, tune
-from b200_attn._kernels import errors, launch, table
+from b200_attn._kernels import table
+from b200_attn._selfcheck import errors
 
 _TRY_CANDIDATE = tune._try_candidate
 _flips = itertools.cycle([0, 1])
@@ -58,15 +60,15 @@ def trapping(run, query, key):
 
 def plant(monkeypatch, fault, tuning):
     """Gives the fault to every launch that prefers the tuning of this name."""
-    forward = launch._forward
+    forward = _C.forward
 
     def faulty(*arguments):
-        preferred = arguments[13] if len(arguments) > 13 else table.DEFAULT
+        preferred = arguments[-4]
         if table.TUNING_NAMES[preferred] != tuning:
             return forward(*arguments)
         return fault(lambda: forward(*arguments), *arguments[:2])
 
-    monkeypatch.setattr(launch, "_forward", faulty)
+    monkeypatch.setattr(_C, "forward", faulty)
 
 
 def try_candidate(faults, prepare, device, variant):

@@ -60,7 +60,6 @@ def in_every_order(enter_library, device="cpu"):
             assert b200_attn.stats().served == served + 1
         for block in blocks.values():
             block.close()
-        model(*own_tensors(device))  # if the library has put ours back, it leaves at its next call
         results[target, first, first_to_end] = out, served, F.scaled_dot_product_attention is SDPA
     return results
 

@@ -30,13 +30,14 @@ def add_block_mask(choices, draw, inputs):
 
 
 def cut_into_sequences(choices, draw, inputs):
-    """Cuts the first sample. One time in four the offsets are in no order, and out of range."""
+    """Cuts the first sample. One time in four, rows are left over and offsets are unused."""
     count = choices.choice([1, 2, 3, 5, 9, 40])
-    are_sound = choices.random() < 0.75
+    are_all_used = choices.random() < 0.75
 
     def offsets(total):
-        if not are_sound:
-            return [choices.randint(-total // 4, total + total // 4) for _ in range(count + 1)]
+        if not are_all_used:
+            used = sorted(choices.randint(0, total) for _ in range(choices.randint(0, count + 1)))
+            return used + [choices.choice([0, -1])] * (count + 1 - len(used))
         places = [choices.randint(0, total) for _ in range(count)]  # some twice: empty sequences
         places += range(0, total, 128)
         return [0, *sorted(choices.choices(places, k=count - 1)), total]

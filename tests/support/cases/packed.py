@@ -1,4 +1,4 @@
-"""Sequences packed along the rows: lengths, layouts, isolation, and offsets that make no sense."""
+"""Sequences packed along the rows: lengths, layouts, isolation, and unused rows and offsets."""
 
 import math
 from dataclasses import replace
@@ -126,15 +126,13 @@ for tensor in ("query", "key", "value"):
     CASES += _cases(f"nan_{tensor}", [100, 20, 30], variants=[BF16_128], **planted)
 
 # Into 300 rows of q and 400 of k. `oracle.sequence_spans` says what they mean.
-_INT32 = torch.iinfo(torch.int32)
 _OFFSETS = {
     "rows_in_no_sequence": ([40, 100, 170], [7, 150, 390]),
     "no_sequences": ([100], [100]),
-    "out_of_order": ([0, 200, 50, 260, 130, 300], [0, 300, 100, 400, 20, 180]),
-    "descending": ([300, 200, 0], [400, 130, 0]),
-    "negative": ([-5, 100, -200, 300], [-1000, 130, -1, 400]),
-    "beyond_the_end": ([0, 100, 301, 9000], [0, 250, 4000, 401]),
-    "extreme": ([_INT32.min, 150, _INT32.max, _INT32.min], [_INT32.min, _INT32.max, 0, _INT32.max]),
+    "tail_of_zeros": ([0, 200, 260, 0, 0], [0, 300, 400, 0, 0]),
+    "tail_of_minus_one": ([0, 100, 300, -1, -1], [0, 130, 390, -1, -1]),
+    "unequal_tails": ([0, 100, 230, 300], [0, 250, 0, -1]),
+    "only_a_tail": ([-1, -1], [0, -1]),
 }
 for index, (name, (q_offsets, kv_offsets)) in enumerate(_OFFSETS.items()):
     offsets = {"q_offsets": q_offsets, "kv_offsets": kv_offsets, "q_len": 300, "kv_len": 400}
@@ -143,6 +141,6 @@ for index, (name, (q_offsets, kv_offsets)) in enumerate(_OFFSETS.items()):
         with_offsets,
         variants=OTHER_TWO if index % 2 else TWO,
         inner=rows_first,
-        is_causal=name in ("out_of_order", "beyond_the_end"),
+        is_causal=name in ("tail_of_zeros", "unequal_tails"),
         **offsets,
     )

@@ -1,10 +1,10 @@
 // The Python module tests.support._planner: the launch plan of a described call, with no GPU.
-// Importing it also registers the op of dry_run.cpp.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <cstring>
 
+#include "bindings/buffers.h"
 #include "host/call.h"
 #include "host/plan.h"
 #include "host/tensor_maps.h"
@@ -43,7 +43,7 @@ py::dict to_dict(host::Launch launch) {
 
 // Returns the launches and the size of the workspace. No address is followed.
 py::tuple plan(const host::Call& call, const host::TensorInfo& out, uint64_t lse_address,
-               uint64_t workspace_address, int arch, int sm_count, uint64_t tally_address) {
+               uint64_t workspace_address, int arch, int sm_count) {
   host::check_call(call);
   py::list launches;
   if (host::is_empty(call)) {
@@ -51,13 +51,25 @@ py::tuple plan(const host::Call& call, const host::TensorInfo& out, uint64_t lse
   }
   const host::Plan plan = host::make_plan(host::make_problem(call, out, lse_address),
                                           host::choose_kernel({arch, sm_count}, call), sm_count);
-  for (const host::Launch& launch : host::launches_of(plan, workspace_address, tally_address)) {
+  for (const host::Launch& launch : host::launches_of(plan, workspace_address)) {
     launches.append(to_dict(launch));
   }
   return py::make_tuple(launches, plan.workspace.bytes);
 }
 
+// All that `forward` does short of launching, on any device. Returns the query, key and value that
+// the kernels would read, then the output, log-sum-exp and workspace, the number of copies, and the
+// attention kernel's index.
+py::tuple dry_run(int arch, int sm_count, Inputs inputs, const Options& options, bool with_lse) {
+  const host::Call call = checked_call(inputs, options);
+  const Buffers buffers = prepare(inputs, call, with_lse, {arch, sm_count});
+  return py::make_tuple(inputs.query, inputs.key, inputs.value, buffers.out, buffers.lse,
+                        buffers.workspace, buffers.copies, buffers.choice.attention->index);
+}
+
 void define(py::module_& module) {
+  module.attr("MAX_LENGTH") = kMaxLength;
+  module.attr("WINDOW_ROWS") = kWindowRows;
   py::enum_<host::ScalarType>(module, "ScalarType")
       .value("BOOL", host::ScalarType::kBool)
       .value("BF16", host::ScalarType::kBf16)
@@ -82,6 +94,7 @@ void define(py::module_& module) {
                     std::optional<host::BlockMask>, std::optional<host::PackedOffsets>, Tuning,
                     Precision, bool, std::optional<double>>());
   module.def("plan", &plan);
+  define_for_calls<int, int>(module, "dry_run", dry_run);
 }
 
 }  // namespace

@@ -1,0 +1,130 @@
+"""`b200_attn::attention`, the op that graphs hold. For speed, eager calls go straight to the gate.
+
+Exported programs hold it too, so a new feature becomes a last argument with a default.
+"""
+
+import math
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from b200_attn import _arguments, _packed, _scope, _strict
+from b200_attn._core import fallback, layout, router, rules
+from b200_attn._core.call import Call
+from b200_attn._pattern import PLAIN, Pattern
+
+_NAME = "b200_attn::attention"
+
+torch.library.define(
+    _NAME,
+    "(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, bool is_causal=False, "
+    "float? scale=None, bool with_lse=False, bool lower_right=False, Tensor? block_mask=None, "
+    "int block_rows=128, int block_keys=128, Tensor? cu_seq_q=None, Tensor? cu_seq_k=None, "
+    'str precision="exact", bool if_faster=False) -> (Tensor, Tensor)',
+)
+
+
+@torch.library.impl(_NAME, "CompositeExplicitAutograd")
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    with_lse: bool = False,
+    lower_right: bool = False,
+    block_mask: Tensor | None = None,
+    block_rows: int = 128,
+    block_keys: int = 128,
+    cu_seq_q: Tensor | None = None,
+    cu_seq_k: Tensor | None = None,
+    precision: str = _scope.EXACT,
+    if_faster: bool = False,
+) -> tuple[Tensor, Tensor]:
+    if _arguments.needs_gradient(query, key, value, attn_mask):
+        raise ValueError(
+            "query, key, value or attn_mask requires a gradient, and this op has no backward pass. "
+            "b200_attn.attention sends such calls to SDPA."
+        )
+    _check_rank(query)
+    call = Call(query, key, value, attn_mask, 0, is_causal, scale)
+    if call.foreign_reason is not None:
+        raise _arguments.InvalidArgument(call.foreign_reason)
+    call.dtype, call.is_traced = query.dtype, False  # it has no autocast, and is past all tracing
+    call.if_faster = if_faster
+    call.precision = precision if precision in _scope.PRECISIONS else _scope.check(precision)
+    pattern = Pattern(lower_right, block_mask, block_rows, block_keys, cu_seq_q, cu_seq_k)
+    if lower_right or block_mask is not None or cu_seq_q is not None:
+        call.pattern = pattern
+
+    if if_faster and not _strict.active and rules.is_too_small(call):
+        outcome: fallback.Results | str = rules.TOO_SMALL
+    else:
+        arguments = query, key, value, attn_mask, is_causal, scale, with_lse, *pattern
+        outcome = router.launch(call, arguments)
+    if isinstance(outcome, str):
+        fallback.record(call, outcome, warn=query.is_cuda and not if_faster)
+        outcome = _without_kernels(call, with_lse)
+    out, lse = outcome
+    return out, lse if with_lse and lse is not None else query.new_empty(0, dtype=torch.float32)
+
+
+def _without_kernels(call: Call, with_lse: bool) -> fallback.Results:
+    """The op's results, with the dtypes and strides that its fake has promised the graph."""
+    query, key, value = call.query, call.key, call.value
+    _arguments.check_types(query, key, value, call.mask)
+    _arguments.check_shapes(query.shape, key.shape, value.shape, enable_gqa=True)
+    if call.mask is not None:
+        call.mask = call.mask[(None,) * (4 - call.mask.dim())]
+    call.enable_gqa = key.size(1) != query.size(1) or value.size(1) != query.size(1)
+    with torch.autocast(query.device.type, enabled=False):
+        out, lse = fallback.compute(call, with_lse)
+    return layout.like(out, layout.empty_output(query)), lse
+
+
+@torch.library.register_fake(_NAME)
+def _fake_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    with_lse: bool = False,
+    *others: Any,
+) -> tuple[Tensor, Tensor]:
+    # One meta tensor among real ones leads here too, and must not get an unwritten result.
+    _arguments.check_types(query, key, value, attn_mask)
+    for name, field in zip(Pattern._fields, others, strict=False):
+        if isinstance(field, Tensor) and field.device != query.device:
+            raise _arguments.InvalidArgument(f"{name} must be on the device of query")
+    _check_rank(query)
+    lse = query.new_empty(query.shape[:3] if with_lse else 0, dtype=torch.float32)
+    return layout.empty_output(query), lse
+
+
+def _check_rank(query: Tensor) -> None:
+    if query.dim() != 4:
+        raise _arguments.InvalidArgument(f"query must have 4 dimensions, not {query.dim()}")
+
+
+@register_flop_formula(torch.ops.b200_attn.attention, get_raw=True)
+def _flops(query: Tensor, key: Tensor, *others: Any, **kwargs: object) -> int:
+    """Two matrix products, whatever is masked, as PyTorch counts SDPA's."""
+    total_q, total_k = query.size(2), key.size(2)
+    *_, cu_seq_q, cu_seq_k = Pattern(*others[5 : 5 + len(PLAIN)])
+    if cu_seq_q is None or cu_seq_k is None:
+        scores = total_q * total_k
+    elif type(cu_seq_q) is not Tensor or cu_seq_q.is_meta:  # no values: take equal lengths
+        scores = total_q * total_k // torch.sym_max(cu_seq_q.size(0) - 1, 1)
+    else:
+        q_lens, kv_lens = (
+            [end - begin for begin, end in pairwise(offsets)]
+            for offsets in _packed.bounds(cu_seq_q, cu_seq_k, total_q, total_k)
+        )
+        scores = sum(q_len * kv_len for q_len, kv_len in zip(q_lens, kv_lens, strict=True))
+    return 4 * math.prod(query.shape[:2]) * scores * query.size(3)

@@ -1,0 +1,1 @@
+"""The check that guards a kernel's first use."""

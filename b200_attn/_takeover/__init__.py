@@ -1,0 +1,1 @@
+"""`patch(libraries=True)`: puts our functions in the place of other libraries'."""

@@ -1,0 +1,135 @@
+"""Swaps our functions for other libraries', under every name that modules have for them."""
+
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from b200_attn import _imports, _scope
+from b200_attn._takeover import adapters
+from b200_attn._takeover.table import TARGETS, Target
+
+_Function = Callable[..., Any]
+
+# Nothing is imported while this is held, since a thread that is importing may be waiting for it.
+_lock = threading.RLock()
+# By the id of the first, which the pair keeps alive. They outlast a patch, as references may.
+_replacements: dict[int, tuple[_Function, _Function]] = {}  # an original, and its replacement
+_originals: dict[int, tuple[_Function, _Function]] = {}  # a replacement, and its original
+_filled: list[tuple[dict[str, Any], str, _Function]] = []  # names that held None
+
+
+def switch(is_on: bool) -> None:
+    with _lock:
+        _watcher.stop()
+        if is_on:
+            _watcher.start()
+            for name, module in list(sys.modules.items()):
+                if _is_chosen(name) and isinstance(module, ModuleType):
+                    _take_over(module)
+            return
+        for namespace in _namespaces():  # also of the modules that were imported meanwhile
+            _rebind(namespace, _originals)
+        while _filled:
+            namespace, name, function = _filled.pop()
+            if namespace.get(name) is function:
+                namespace[name] = None
+
+
+def _is_on() -> bool:
+    return _scope.LIBRARIES in _scope.process.says
+
+
+def _targets_in(module_name: str) -> list[Target]:
+    return [target for target in TARGETS if target.matches(module_name)]
+
+
+def _is_chosen(module_name: str) -> bool:
+    return bool(_targets_in(module_name))
+
+
+def _take_over(module: ModuleType) -> None:
+    with _lock:
+        if not _is_on():
+            return
+        own, shared, spared = vars(module), {}, set()
+        for target in _targets_in(module.__name__):
+            for name in target.names:
+                if name not in own or id(own[name]) in _originals:
+                    continue
+                if own[name] is None and target.if_none is not None:
+                    own[name] = target.if_none
+                    _filled.append((own, name, target.if_none))
+                elif pair := _replace(own[name], target):
+                    own[name] = pair[1]
+                    if target.is_shared:
+                        shared[id(pair[0])] = pair
+                        spared.add(target.spared_module)
+        for namespace in _namespaces() if shared else ():
+            if namespace.get("__name__", "") not in spared:
+                _rebind(namespace, shared)
+
+
+_watcher = _imports.Watcher(_is_chosen, _take_over)
+
+
+def _namespaces() -> Iterator[dict[str, Any]]:
+    """The global names of every loaded module."""
+    for module in list(sys.modules.values()):
+        # Neither `isinstance` nor `vars`, which would wake a module that loads lazily.
+        if issubclass(type(module), ModuleType):
+            yield object.__getattribute__(module, "__dict__")
+
+
+def _rebind(namespace: dict[str, Any], pairs: dict[int, tuple[_Function, _Function]]) -> None:
+    for name, value in list(namespace.items()):
+        if (pair := pairs.get(id(value))) is not None:
+            namespace[name] = pair[1]
+
+
+def _replace(original: Any, target: Target) -> tuple[_Function, _Function] | None:
+    """The original and its replacement. None if it is not the function that the target means."""
+    if id(original) not in _replacements:
+        if target.adapter is None or not inspect.isfunction(original):
+            return None
+        if (serve := target.adapter(original)) is None:
+            return None
+        replacement = _make_replacement(original, serve, target.known)
+        _replacements[id(original)] = original, replacement
+        _originals[id(replacement)] = replacement, original
+    return _replacements[id(original)]
+
+
+def _make_replacement(original: _Function, serve: _Function, known: tuple[str, ...]) -> _Function:
+    signature = inspect.signature(original)
+    parameters = signature.parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    keywords = next((each.name for each in parameters if each.kind is each.VAR_KEYWORD), "")
+
+    def serve_if_known(given: dict[str, Any]) -> Any:
+        given.update(given.pop(keywords, {}))
+        for name, value in given.items():
+            if name not in known and not (name in defaults and _is_same(value, defaults[name])):
+                adapters.decline(f"{name} is set")
+                return None
+        return serve(defaults | given)
+
+    @functools.wraps(original, updated=())
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        try:
+            given = dict(signature.bind(*args, **kwargs).arguments) if _is_on() else None
+        except TypeError:  # which the original knows best how to word
+            given = None
+        result = None if given is None else serve_if_known(given)
+        return original(*args, **kwargs) if result is None else result
+
+    return replacement
+
+
+def _is_same(value: object, default: object) -> bool:
+    if default is None or value is None:
+        return value is None and default is None
+    return isinstance(value, (int, float, str)) and value == default
