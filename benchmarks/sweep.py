@@ -122,7 +122,7 @@ def report(rows: list[dict]) -> None:
 def main() -> None:
     parser = harness.make_parser(__doc__)
     parser.add_argument("--calls", type=int, default=320)
-    parser.add_argument("--seed", type=int, default=1, help="the rule was set on seed 0")
+    parser.add_argument("--seed", type=int, default=2, help="the rule was set on seeds 0 and 1")
     parser.add_argument("--processes", type=int, default=12)
     parser.set_defaults(turn_ms=2.0)
     options = parser.parse_args()

@@ -19,7 +19,7 @@ TOO_SMALL = "SDPA is faster at this shape"
 
 # By head size: queries, keys, and scores in the whole call. They are set from
 # `python -m benchmarks.sweep` on Hopper.
-_LEAST_SIZES = {64: (1024, 1024, 2**27), 128: (512, 256, 24_000_000)}
+_LEAST_SIZES = {64: (1024, 1024, 2**28), 128: (512, 256, 24_000_000)}
 
 # An int, since a named float makes torch.compile(dynamic=True) trace the model twice.
 _MAX_SCALE = int(_C.MAX_SCALE)

@@ -32,8 +32,11 @@ def launch_errors(monkeypatch):
     unchecked, errors = _C.forward, []
 
     def checked(query, key, value, mask, causal, scale, with_lse, *others):
-        assert others[: len(PLAIN)] == PLAIN
         out, *rest = unchecked(query, key, value, mask, causal, scale, with_lse, *others)
+        *_, is_probe, _ = others  # the self-check judges its own launches
+        if is_probe:
+            return out, *rest
+        assert others[: len(PLAIN)] == PLAIN
 
         def outer_heads(tensor):
             return None if tensor is None else tensor[:, :: max(1, tensor.size(1) - 1)]

@@ -49,6 +49,7 @@ _LEFT = {
     "decoding": lambda: (1, 64, 1, 32_768, 128, None, 8),
     "decoding a batch": lambda: (64, 32, 1, 256, 128, None, 4),
     "short sequences": lambda: (8, 12, 256, 256, 64),
+    "middle lengths at head size 64": lambda: (9, 4, 2147, 2147, 64),
     "a short prompt": lambda: (2, 10, 4096, 77, 64),
     "padding for each head": lambda: (
         *(1, 16, 4096, 4096, 64),
