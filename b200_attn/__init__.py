@@ -1,6 +1,18 @@
-"""Exact attention for NVIDIA Blackwell and Hopper GPUs, in place of PyTorch's SDPA."""
+"""Exact attention for NVIDIA Blackwell and Hopper GPUs, in place of PyTorch's SDPA.
 
-from b200_attn import _compat, masks  # noqa: F401  (stored files need _compat's names)
+    import b200_attn
+
+    b200_attn.patch(pipe)  # a diffusers pipeline or a module; patch() is for the whole process
+    video = pipe("A fox trots through fresh snow").frames[0]
+    print(b200_attn.stats())  # which calls the kernels served, and why not the others
+
+    out = b200_attn.attention(q, k, v)  # or call by call, with SDPA's arguments
+
+Both take `precision="8bit"`, which is faster and less accurate. `b200_attn.integrations` has
+adapters for other libraries, and `python -m b200_attn check` tests the kernels on your GPU.
+"""
+
+from b200_attn import _compat, integrations, masks  # noqa: F401  (stored files need _compat's names)
 from b200_attn._arguments import InvalidArgument
 from b200_attn._functional import (
     Explanation,
@@ -29,6 +41,7 @@ __all__ = [
     "attention_varlen",
     "attention_with_lse",
     "explain",
+    "integrations",
     "keep_in_export",
     "masks",
     "patch",

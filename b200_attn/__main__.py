@@ -33,6 +33,12 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
+def _share(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not above 0 and at most 1")
+    return float(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m b200_attn",
@@ -58,6 +64,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     check_parser = commands.add_parser(
         "check", help="compare every kernel variant with float64, and with SDPA's speed"
+    )
+    check_parser.add_argument(
+        "--verbose", action="store_true", help="also report on the variants that pass"
     )
     tune_parser = commands.add_parser(
         "tune", help="time the alternative kernels, and store the fastest for later processes"
@@ -98,6 +107,15 @@ def _parser() -> argparse.ArgumentParser:
         help="; ".join(f"{kind}: {meaning}" for kind, meaning in bench.MASKS.items()),
     )
     masking.add_argument("--causal", action="store_true", help="make every shape causal")
+    masking.add_argument(
+        "--block-density",
+        type=_share,
+        metavar="SHARE",
+        help="keep this share of each row's blocks, at random, and race the dense calls",
+    )
+    bench_parser.add_argument(
+        "--block-size", type=int, choices=(64, 128), default=128, help="(default: 128)"
+    )
     return parser
 
 
@@ -105,27 +123,30 @@ def _shapes_to_time(arguments: argparse.Namespace) -> list[bench.Shape]:
     shapes = arguments.shape or bench.SHAPES
     if arguments.causal:
         return [dataclasses.replace(shape, causal=True) for shape in shapes]
+    if arguments.block_density is not None:
+        blocks = bench.Blocks(arguments.block_density, arguments.block_size)
+        return [dataclasses.replace(shape, blocks=blocks) for shape in shapes if not shape.causal]
     return [shape for shape in shapes if not (arguments.mask and shape.causal)]
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = _parser()
     arguments = parser.parse_args(argv)
-    if arguments.command == "run":  # before CUDA is touched: the program may yet choose its GPUs
+    if arguments.command == "run":
         if not arguments.program:
             parser.error("run needs a script, or -m and a module")
-        program, *its_arguments = arguments.program
-        if not arguments.is_module and not os.path.exists(program):
-            parser.error(f"there is no script {program!r}")
-        run.run(program, its_arguments, arguments.is_module, arguments.precision)
-        return 0
+        if not arguments.is_module and not os.path.exists(arguments.program[0]):
+            parser.error(f"there is no script {arguments.program[0]!r}")
+        if sys.flags.ignore_environment or sys.flags.no_site:
+            parser.error("run works through PYTHONPATH, so Python must not have -E, -I or -S")
+        run.run(["-m"] * arguments.is_module + arguments.program, arguments.precision)
     device = torch.device("cuda", 0)
     print(check.environment(device), end="\n\n", flush=True)
     if (reason := devices.device_reason(device)) is not None:
         print(f"No kernel can run here: {reason}. Every call goes to PyTorch's SDPA.")
         return NO_GPU
     if arguments.command == "check":
-        passed = check.check_all(device, arguments.timeout)
+        passed = check.check_all(device, arguments.timeout, arguments.verbose)
     elif arguments.command == "tune":
         passed = tune.tune(device, _DTYPES[arguments.dtype], arguments.timeout)
     else:

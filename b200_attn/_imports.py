@@ -1,10 +1,18 @@
-"""Tells a function of each chosen module as soon as it has been imported. It imports nothing."""
+"""Tells a function of each chosen module as soon as it has been imported.
+
+`run` loads this file alone into every Python that a program starts, so it needs next to nothing.
+"""
+
+from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
 
 
 class Watcher:
@@ -17,7 +25,11 @@ class Watcher:
         self.on_import = on_import
 
     def start(self) -> None:
+        """It also tells of the modules that are imported already, or are halfway there."""
         sys.meta_path.insert(0, self)
+        for name, module in list(sys.modules.items()):
+            if self.is_chosen(name) and isinstance(module, type(sys)):
+                _when_whole(module, self.on_import)
 
     def stop(self) -> None:
         if self in sys.meta_path:
@@ -34,7 +46,7 @@ class Watcher:
         return None
 
 
-def after_import(name: str, action: Callable[[], None]) -> None:
+def after_import(name: str, action: Callable[[], object]) -> None:
     """Acts once: now if the module has been imported, and otherwise when it has."""
 
     def on_import(module: ModuleType) -> None:
@@ -42,10 +54,26 @@ def after_import(name: str, action: Callable[[], None]) -> None:
         action()
 
     watcher = Watcher(name.__eq__, on_import)
-    if name in sys.modules:
-        action()
-    else:
-        watcher.start()
+    watcher.start()
+
+
+def _when_whole(module: ModuleType, on_import: Callable[[ModuleType], None]) -> None:
+    """The only sign that a running import has ended is a flag that importlib then clears."""
+    spec: Any = getattr(module, "__spec__", None)
+    if not getattr(spec, "_initializing", False):
+        on_import(module)
+        return
+    plain: Any = type(spec)
+
+    class Watched(plain):
+        def __setattr__(self, name: str, value: object) -> None:
+            if name == "_initializing":
+                object.__setattr__(self, "__class__", plain)
+            plain.__setattr__(self, name, value)
+            if name == "_initializing" and spec.name in sys.modules:  # or the import has failed
+                on_import(module)
+
+    spec.__class__ = Watched
 
 
 class _Loader:

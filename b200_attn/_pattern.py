@@ -13,7 +13,7 @@ from b200_attn._tracing import always, known
 
 BlockSize = int | tuple[int, int]  # a pair is rows, then keys
 
-_BLOCK_UNIT = 64
+BLOCK_UNIT = 64
 _MAX_BLOCK_SIZE = 2**30
 
 
@@ -52,7 +52,7 @@ def block_sizes(block_size: BlockSize) -> tuple[int, int]:
     sizes = block_size if isinstance(block_size, (tuple, list)) else (block_size, block_size)
     if len(sizes) == 2 and all(isinstance(size, (int, Integral)) for size in sizes):
         rows, keys = operator.index(sizes[0]), operator.index(sizes[1])
-        if all(0 < size <= _MAX_BLOCK_SIZE and size % _BLOCK_UNIT == 0 for size in (rows, keys)):
+        if all(0 < size <= _MAX_BLOCK_SIZE and size % BLOCK_UNIT == 0 for size in (rows, keys)):
             return rows, keys
     raise InvalidArgument(
         f"block_size must be a multiple of 64 from 64 to 2^30, or a pair of them, not {block_size}"

@@ -1,5 +1,6 @@
 """Counts the calls that were served and declined."""
 
+import math
 import threading
 from collections import Counter
 from dataclasses import dataclass
@@ -20,8 +21,8 @@ _FORKS: dict[str | None, str] = {
 }
 
 # The shapes of query and key, the dtype, whether the call is causal, whether it has an attn_mask,
-# and its pattern in words.
-Signature = tuple[torch.Size, torch.Size, torch.dtype, bool, bool, str]
+# its pattern in words, and how many sequences it packs.
+Signature = tuple[torch.Size, torch.Size, torch.dtype, bool, bool, str, int]
 Fate = int | str  # the index of the kernel that served a call, or the reason for declining it
 
 
@@ -34,6 +35,7 @@ class Row:
     copies: int
     kernel: str | None
     reason: str | None
+    flops: int | None = None  # of all these calls, whatever their masks hide, if the shape is known
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,6 +51,12 @@ class Stats:
     @property
     def declined(self) -> int:
         return sum(self.reasons.values())
+
+    @property
+    def served_share(self) -> float | None:
+        """The share of the arithmetic that the kernels did, over the calls of known shape."""
+        total = sum(row.flops or 0 for row in self.rows)
+        return sum(row.flops or 0 for row in self.rows if row.kernel) / total if total else None
 
     @property
     def copies(self) -> int:
@@ -84,7 +92,14 @@ class Stats:
             served, declined = (row.calls, 0) if row.kernel else (0, row.calls)
             fate = _FORKS.get(row.kernel, row.kernel or row.reason or "")
             lines.append((row.shape, str(served), str(declined), str(row.copies), fate))
-        return "\n".join([summary, *_text.columns(lines, "<>>><")])
+        return "\n".join([summary, *_text.columns(lines, "<>>><"), *self._share_in_words()])
+
+    def _share_in_words(self) -> list[str]:
+        if (share := self.served_share) is None:
+            return []
+        unknown = sum(row.calls for row in self.rows if row.flops is None)
+        caveat = f", apart from {unknown} calls of unknown shape" if unknown else ""
+        return [f"The kernels did {share:.1%} of attention's arithmetic{caveat}."]
 
 
 _lock = threading.Lock()
@@ -112,15 +127,29 @@ def stats(*, reset: bool = False) -> Stats:
 
 
 def _row(signature: Signature | None, fate: Fate, calls: int, copies: int) -> Row:
-    if isinstance(fate, str):
-        return Row(_describe(signature), calls, copies, kernel=None, reason=fate)
-    return Row(_describe(signature), calls, copies, kernel=table.name(fate), reason=None)
+    kernel, reason = (None, fate) if isinstance(fate, str) else (table.name(fate), None)
+    flops = None if signature is None else calls * _flops(signature)
+    return Row(_describe(signature), calls, copies, kernel, reason, flops)
+
+
+def _flops(signature: Signature) -> int:
+    """Two matrix products. Packed sequences are taken to be equally long."""
+    query_shape, key_shape, _, causal, _, pattern, sequences = signature
+    *_, q_len, head_dim = query_shape
+    kv_len = key_shape[-2]
+    scores = q_len * kv_len
+    if causal:
+        triangle = min(q_len, kv_len) ** 2 // 2
+        is_lower_right = "packed" in pattern or "lower-right" in pattern
+        has_full_rows = kv_len > q_len if is_lower_right else q_len > kv_len
+        scores = scores - triangle if has_full_rows else triangle
+    return 4 * math.prod(query_shape[:-2]) * scores * head_dim // max(sequences, 1)
 
 
 def _describe(signature: Signature | None) -> str:
     if signature is None:
         return "(other)"
-    query_shape, key_shape, dtype, causal, masked, pattern = signature
+    query_shape, key_shape, dtype, causal, masked, pattern, _ = signature
     shapes = " x ".join(f"[{','.join(map(str, shape))}]" for shape in (query_shape, key_shape))
     name = table.dtype_name(dtype)
     return f"{shapes} {name}{' causal' if causal else ''}{' masked' if masked else ''}{pattern}"

@@ -30,7 +30,9 @@ def race(shape: bench.Shape, query: torch.Tensor, key: torch.Tensor, value: torc
         "b200_attn": lambda: b200_attn.attention(query, key, value),
         "SDPA": lambda: F.scaled_dot_product_attention(query, key, value),
     }
-    with tqdm(total=len(contenders) * timing.ROUNDS, desc="Timing", leave=False) as progress:
+    with tqdm(
+        total=len(contenders) * timing.ROUNDS, desc="Timing", leave=False, disable=None
+    ) as progress:
         times = timing.race(contenders, on_turn=progress.update)
     for name, ms in times.items():
         print(f"{name:<10} {ms:.2f} ms, {shape.tflops(ms):.0f} TFLOP/s")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend
@@ -14,12 +15,29 @@ from b200_attn._selfcheck import probes
 
 OURS = "b200_attn"
 OURS_EXACT = "b200_attn, exact"  # a contender where 8 bits are asked for
+OURS_DENSE = "b200_attn, dense"  # and one under a block mask
 MASKS = {
     "padding": "one bool row that hides the last tenth of the keys",
     "additive": "that row as 0 and -10000",
     "dense": "that row for each query, Lq x Lk",
     "bias": "a random Lq x Lk bias",
 }
+
+
+@dataclass(frozen=True)
+class Blocks:
+    density: float
+    size: int
+
+    def mask(self, q_len: int, kv_len: int, device: torch.device) -> torch.Tensor:
+        """For all heads and samples. Each row of blocks keeps as many as the others."""
+        rows, columns = -(-q_len // self.size), -(-kv_len // self.size)
+        generator = torch.Generator(device).manual_seed(2)
+        ranks = torch.rand(rows, columns, generator=generator, device=device).argsort()
+        return ranks < self.kept(kv_len)
+
+    def kept(self, kv_len: int) -> int:
+        return max(1, round(self.density * -(-kv_len // self.size)))
 
 
 @dataclass(frozen=True)
@@ -31,6 +49,7 @@ class Shape:
     kv_len: int
     head_dim: int
     causal: bool = False
+    blocks: Blocks | None = None
 
     @property
     def sizes(self) -> tuple[int, int, int, int, int]:
@@ -106,15 +125,21 @@ def measure(
     # Models give masks four dimensions, and SDPA's choice of a backend depends on that.
     arguments = query, key, value, None if mask is None else mask[None, None], 0.0, shape.causal
     backend = SDPBackend(_torch.choose_sdpa_backend(*arguments)).name
+    sparse: dict[str, Any] = {}
+    if (blocks := shape.blocks) is not None:
+        block_mask = blocks.mask(shape.q_len, shape.kv_len, device)
+        sparse = {"block_mask": block_mask, "block_size": blocks.size}
     contenders: dict[str, Callable[[], torch.Tensor]] = {
-        OURS: lambda: _functional.attention(*arguments, precision=precision)
+        OURS: lambda: _functional.attention(*arguments, **sparse, precision=precision)
     }
     kernel, tolerance = None, probes.ROW_TOLERANCE[dtype]
     if precision == _scope.EIGHT_BIT:
-        contenders[OURS_EXACT] = lambda: _functional.attention(*arguments)
-        kernel = _functional.explain(*arguments, precision=precision).kernel
-        if kernel != _functional.explain(*arguments).kernel:
+        contenders[OURS_EXACT] = lambda: _functional.attention(*arguments, **sparse)
+        kernel = _functional.explain(*arguments, **sparse, precision=precision).kernel
+        if kernel != _functional.explain(*arguments, **sparse).kernel:
             tolerance = probes.SHARP_TOLERANCE.row
+    if sparse:
+        contenders[OURS_DENSE] = lambda: _functional.attention(*arguments, precision=precision)
     contenders[f"SDPA ({backend})"] = lambda: _scope.stock_sdpa(*arguments)
     left_out = {}
     for name in libraries:
@@ -123,10 +148,12 @@ def measure(
         except peers.LeftOut as reason:
             left_out[name] = str(reason)
     with _strict.strict():
-        errors = {
-            name: probes.sampled_error(call(), query, key, value, shape.causal, mask)
-            for name, call in contenders.items()
-        }
+        errors = {}
+        for name, call in contenders.items():
+            options = sparse if name in (OURS, OURS_EXACT) else {}
+            errors[name] = probes.sampled_error(
+                call(), query, key, value, shape.causal, mask, **options
+            )
         times = timing.race(contenders)
     return Measurement(times, errors, left_out, errors[OURS] <= tolerance, kernel)
 
@@ -150,6 +177,8 @@ def bench(
         else:
             passed, lines = passed and result.is_right, _table(shape, result)
         masking = "causal" if shape.causal else f"{mask or 'no'} mask"
+        if (blocks := shape.blocks) is not None:
+            masking = f"{blocks.kept(shape.kv_len)} blocks of {blocks.size} keys in each row"
         sizes = ",".join(map(str, shape.sizes))
         title = f"\n{shape.name}: B,H,Lq,Lk,D = {sizes}, {table.dtype_name(dtype)}, {masking}"
         progress.write("\n  ".join([title, *lines]))

@@ -6,11 +6,11 @@ one variant costs neither the report nor the others' results.
 
 import contextlib
 import platform
-import textwrap
 import time
 from collections.abc import Iterator, Sequence
 
 import torch
+from tqdm import tqdm
 
 import b200_attn
 from b200_attn import _scope
@@ -24,6 +24,8 @@ from b200_attn._selfcheck import admission, load, probes, race
 HOPPER_TIME_LIMIT = 1.2
 BLACKWELL_TIME_LIMIT = 1.5
 # An 8-bit variant has the same limits over the exact kernel's time.
+
+_REMARK = "  <- "
 
 Line = tuple[str, bool]  # of the report, and whether what it tells of has passed
 
@@ -49,19 +51,28 @@ def environment(device: torch.device) -> str:
     return "\n".join(f"{name:<10} {fact}" for name, fact in facts.items())
 
 
-def check_all(device: torch.device, timeout: float) -> bool:
-    """Prints a report as it goes, and returns whether every variant passed."""
+def check_all(device: torch.device, timeout: float, verbose: bool = False) -> bool:
+    """Prints a report as it goes, and returns whether every variant passed.
+
+    Unless `verbose`, it tells only of the variants that need a look.
+    """
     arch = devices.supported_gpu(device).arch
-    print(_limits(arch), end="\n\n")
     indices = list(table.variants_of(arch))
     verdicts: list[bool] = []
-    while pending := [table.VARIANTS[index] for index in indices[len(verdicts) :]]:
-        for passed, lines in _until_an_error(device, pending, timeout):
-            kernel = table.name(indices[len(verdicts)])
-            print(f"{'ok' if passed else 'FAILED':<6} {kernel}")
-            print(textwrap.indent("\n".join(lines), " " * 9), flush=True)
-            verdicts.append(passed)
-    print(f"\n{sum(verdicts)} of {len(verdicts)} variants passed.")
+    with tqdm(total=len(indices), unit="variant", leave=False, disable=None) as progress:
+        while pending := [table.VARIANTS[index] for index in indices[len(verdicts) :]]:
+            for passed, lines in _until_an_error(device, pending, timeout):
+                if shown := [line for line in lines if verbose or not passed or _REMARK in line]:
+                    title = (
+                        f"{'ok' if passed else 'FAILED':<6} {table.name(indices[len(verdicts)])}"
+                    )
+                    progress.write("\n         ".join([title, *shown]))
+                verdicts.append(passed)
+                progress.update()
+    if verbose or not all(verdicts):
+        print(f"\n{_limits(arch)}\n")
+    hint = "" if verbose else " --verbose shows each one's errors and times."
+    print(f"{sum(verdicts)} of {len(verdicts)} variants passed.{hint}")
     return all(verdicts)
 
 
@@ -138,14 +149,14 @@ def _report(device: torch.device, variant: table.Features) -> Iterator[Line]:
 
 
 def _accuracy(result: probes.Result) -> Line:
-    return f"{result}{'' if result.passed else '  <- WRONG'}", result.passed
+    return str(result) if result.passed else f"{result}{_REMARK}WRONG", result.passed
 
 
 def _speed(outcome: race.Outcome | None, limit: float, if_lost: str) -> Line:
     if outcome is None:
         return "not timed, since SDPA has no fused kernel that runs here", True
     if outcome.at_least > limit:
-        return f"{outcome}  <- TOO SLOW", False
+        return f"{outcome}{_REMARK}TOO SLOW", False
     if outcome.at_most > limit:
-        return f"{outcome}, which settles nothing: is the GPU busy?", True
-    return f"{outcome}; {if_lost}" if outcome.is_lost else str(outcome), True
+        return f"{outcome}{_REMARK}this settles nothing: is the GPU busy?", True
+    return f"{outcome}{_REMARK}{if_lost}" if outcome.is_lost else str(outcome), True

@@ -1,40 +1,47 @@
-"""`python -m b200_attn run`, and the entry point that does the same in a server's workers."""
+"""`python -m b200_attn run`, and the entry point that patches each process of a program."""
 
-import atexit
 import functools
 import os
-import runpy
 import sys
+from multiprocessing import util
+from pathlib import Path
+from typing import NoReturn
 
 import b200_attn
 from b200_attn import _scope
 
 SWITCH = "B200_ATTN_PATCH"
 PRECISION = "B200_ATTN_PRECISION"  # that of the patch which SWITCH or `run` makes
+_PROGRAM = "B200_ATTN_PROGRAM"  # under `run`: its process, and the inode of its standard output
 
 
-def run(program: str, arguments: list[str], is_module: bool, precision: str | None) -> None:
-    """Runs a program as `python` would, but patched. Its exceptions and its exit pass through."""
-    os.environ.setdefault(SWITCH, "1")  # for the workers that it may start
-    os.environ[PRECISION] = precision or ""
-    sys.argv = [program, *arguments]
-    if not is_module and not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = os.path.dirname(os.path.realpath(program))
-    _patch_once()
-    try:
-        if is_module:
-            runpy.run_module(program, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(os.path.abspath(program), run_name="__main__")
-    finally:
-        atexit.unregister(_print_stats)
-        _print_stats()
+def run(command: list[str], precision: str | None) -> NoReturn:
+    """Becomes `python COMMAND`. This process has imported torch, and the new one has not."""
+    path = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    if Path(__file__).parents[2] == Path.cwd():  # where only `python -m` would look
+        path.append(os.getcwd())
+    variables = {
+        SWITCH: "1",
+        PRECISION: precision or "",
+        _PROGRAM: f"{os.getpid()} {_stdout_inode()}",
+        "PYTHONPATH": os.pathsep.join(filter(None, path)),
+    }
+    os.execve(sys.executable, [sys.executable, *_python_flags(), *command], os.environ | variables)
 
 
 def plugin() -> None:
-    """SGLang and vLLM-Omni call this in each of their processes, and may do so more than once."""
+    """SGLang and vLLM-Omni call this too, in each of their processes, and maybe more than once."""
     if os.environ.get(SWITCH) == "1":
         _patch_once()
+
+
+def _python_flags() -> list[str]:
+    """Those ahead of `-m b200_attn`, which may also be spelled `-um b200_attn` or `-mb200_attn`."""
+    words = sys.orig_argv[1 : 1 - len(sys.argv)]
+    if words[-1] == "b200_attn":
+        words.pop()
+    words[-1] = words[-1].removesuffix("b200_attn").removesuffix("m")
+    return [word for word in words if word != "-"]
 
 
 def _precision_from_environment() -> str | None:
@@ -48,11 +55,31 @@ def _precision_from_environment() -> str | None:
 @functools.cache
 def _patch_once() -> None:
     b200_attn.patch(libraries=True, precision=_precision_from_environment())
-    atexit.register(_print_stats)
+    _report_at_exit()
+    util.register_after_fork(_report, _count_afresh)
 
 
-def _print_stats() -> None:
+def _report_at_exit() -> None:
+    util.Finalize(None, _report, exitpriority=-100)  # a forked worker would skip `atexit`
+
+
+def _count_afresh(_: object) -> None:
+    b200_attn.stats(reset=True)
+    _report_at_exit()
+
+
+def _report() -> None:
+    stats, pid, inode = b200_attn.stats(), str(os.getpid()), _stdout_inode()
+    program_pid, program_inode = os.environ.get(_PROGRAM, f"{pid} {inode}").split()
     rank = os.environ.get("RANK")
-    process = f"process {os.getpid()}" if rank is None else f"rank {rank}"
+    if not stats.rows and pid != program_pid:
+        return  # a data loader, say, or a compiler's helper
+    name = f"process {pid}" if rank is None else f"rank {rank}"
+    # A child's own pipe is read by the program, which expects no table there.
+    stream = sys.stdout if inode == program_inode else sys.stderr
     # In one write, so that the tables of several processes do not interleave.
-    print(f"\n[{process}] {b200_attn.stats()}\n", end="", flush=True)
+    print(f"\n[{name}] {stats}\n", end="", file=stream, flush=True)
+
+
+def _stdout_inode() -> str:
+    return str(os.fstat(1).st_ino)

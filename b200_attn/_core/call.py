@@ -221,9 +221,11 @@ class Call:
         )
 
     def signature(self) -> _stats.Signature:
-        masked = self.mask is not None
-        words = "" if self.pattern is None else _pattern.in_words(self.pattern)
-        return self.query_shape, self.key_shape, self.dtype, self.is_causal, masked, words
+        masked, words, count = self.mask is not None, "", 1
+        if (pattern := self.pattern) is not None:
+            words = _pattern.in_words(pattern)
+            count = 1 if pattern.cu_seq_q is None else pattern.cu_seq_q.size(0) - 1
+        return self.query_shape, self.key_shape, self.dtype, self.is_causal, masked, words, count
 
     def needs(self) -> table.Needs:
         block_rows = 0 if self.pattern is None else _pattern.rows_of_blocks(self.pattern)

@@ -360,17 +360,27 @@ def _worst_row_error(out: Tensor, expected: Tensor) -> Tensor:
 
 
 def sampled_error(
-    out: Tensor, query: Tensor, key: Tensor, value: Tensor, causal: bool, mask: Tensor | None = None
+    out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    causal: bool,
+    mask: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: int = 128,
 ) -> float:
     """The worst error over a spread of rows in each head, for calls too large to check whole.
 
-    A `mask` is [Lq, Lk] or [1, Lk], and does not go with `causal`.
+    A `mask` is [Lq, Lk] or [1, Lk], and a `block_mask` has two dimensions. Neither goes with
+    `causal`, or with the other.
     """
     rows = torch.linspace(0, query.size(2) - 1, 64, dtype=torch.float64).long().to(query.device)
     if causal:
         mask = torch.arange(key.size(2), device=query.device) <= rows[:, None]
     elif mask is not None:
         mask = mask.expand(query.size(2), -1)[rows]
+    elif block_mask is not None:
+        mask = block_mask[rows // block_size].repeat_interleave(block_size, 1)[:, : key.size(2)]
     expected = [
         _blockwise.attention(
             query[:, head, rows].double(), key[:, head].double(), value[:, head].double(), mask

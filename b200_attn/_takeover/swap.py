@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -9,8 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from b200_attn import _imports, _scope
-from b200_attn._takeover import adapters
-from b200_attn._takeover.table import TARGETS, Target
+from b200_attn._takeover.table import REGISTRIES, TARGETS, Target
 
 _Function = Callable[..., Any]
 
@@ -27,9 +27,6 @@ def switch(is_on: bool) -> None:
         _watcher.stop()
         if is_on:
             _watcher.start()
-            for name, module in list(sys.modules.items()):
-                if _is_chosen(name) and isinstance(module, ModuleType):
-                    _take_over(module)
             return
         for namespace in _namespaces():  # also of the modules that were imported meanwhile
             _rebind(namespace, _originals)
@@ -44,7 +41,7 @@ def _is_on() -> bool:
 
 
 def _targets_in(module_name: str) -> list[Target]:
-    return [target for target in TARGETS if target.matches(module_name)]
+    return [target for target in TARGETS if re.fullmatch(target.modules, module_name)]
 
 
 def _is_chosen(module_name: str) -> bool:
@@ -77,11 +74,13 @@ _watcher = _imports.Watcher(_is_chosen, _take_over)
 
 
 def _namespaces() -> Iterator[dict[str, Any]]:
-    """The global names of every loaded module."""
-    for module in list(sys.modules.values()):
+    """The global names of every loaded module, and the hosts' registries."""
+    for name, module in list(sys.modules.items()):
         # Neither `isinstance` nor `vars`, which would wake a module that loads lazily.
         if issubclass(type(module), ModuleType):
-            yield object.__getattribute__(module, "__dict__")
+            yield (names := object.__getattribute__(module, "__dict__"))
+            if name in REGISTRIES:
+                yield from REGISTRIES[name](names)
 
 
 def _rebind(namespace: dict[str, Any], pairs: dict[int, tuple[_Function, _Function]]) -> None:
@@ -97,39 +96,16 @@ def _replace(original: Any, target: Target) -> tuple[_Function, _Function] | Non
             return None
         if (serve := target.adapter(original)) is None:
             return None
-        replacement = _make_replacement(original, serve, target.known)
+        replacement = _make_replacement(original, serve)
         _replacements[id(original)] = original, replacement
         _originals[id(replacement)] = replacement, original
     return _replacements[id(original)]
 
 
-def _make_replacement(original: _Function, serve: _Function, known: tuple[str, ...]) -> _Function:
-    signature = inspect.signature(original)
-    parameters = signature.parameters.values()
-    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
-    keywords = next((each.name for each in parameters if each.kind is each.VAR_KEYWORD), "")
-
-    def serve_if_known(given: dict[str, Any]) -> Any:
-        given.update(given.pop(keywords, {}))
-        for name, value in given.items():
-            if name not in known and not (name in defaults and _is_same(value, defaults[name])):
-                adapters.decline(f"{name} is set")
-                return None
-        return serve(defaults | given)
-
+def _make_replacement(original: _Function, serve: _Function) -> _Function:
     @functools.wraps(original, updated=())
     def replacement(*args: Any, **kwargs: Any) -> Any:
-        try:
-            given = dict(signature.bind(*args, **kwargs).arguments) if _is_on() else None
-        except TypeError:  # which the original knows best how to word
-            given = None
-        result = None if given is None else serve_if_known(given)
+        result = serve(*args, **kwargs) if _is_on() else None
         return original(*args, **kwargs) if result is None else result
 
     return replacement
-
-
-def _is_same(value: object, default: object) -> bool:
-    if default is None or value is None:
-        return value is None and default is None
-    return isinstance(value, (int, float, str)) and value == default

@@ -19,14 +19,15 @@ HINTS = (
     *("max_seqlen", "max_seqlen_q", "max_seqlen_k", "min_seqlen_k", "deterministic"),
     *("num_splits", "pack_gqa", "gqa_parallel", "sm_margin", "seqlen_k_per_split"),
     *("scheduler_metadata", "disable_scheduler_metadata"),
-    *("score_mod_bwd", "block_sparse_tensors_bwd"),
+    *("score_mod_bwd", "block_sparse_tensors_bwd", "gather_bwd_recompute_p"),
+    *("gather_bwd_token_chunk", "config"),
 )
 # These change the result unless they are None or zero, and no kernel serves them.
 UNSERVED = (
     *("softcap", "alibi_slopes", "attention_chunk", "sink_token_length", "learnable_sink"),
     *("block_table", "page_table", "seqused_q", "seqused_k", "qv", "gather_kv_indices"),
     *("q_descale", "k_descale", "v_descale", "descale_q", "descale_k", "descale_v"),
-    *("score_mod", "mask_mod", "aux_tensors", "aux_scalars", "block_sparse_tensors"),
+    *("score_mod", "mask_mod", "aux_tensors", "aux_scalars", "block_sparse_tensors", "scales"),
 )
 KNOWN = (
     *("q", "k", "v", "qkv", "kv", "num_heads_q", "cu_seqlens", "cu_seqlens_q", "cu_seqlens_k"),
@@ -34,6 +35,15 @@ KNOWN = (
     *HINTS,
     *UNSERVED,
 )
+
+
+_NUMBERS = ("dropout_p", "softmax_scale", "causal", "softcap", "attention_chunk", "num_heads_q")
+
+
+def plain(number: Any) -> Any:
+    """The libraries' bindings take a tensor or an array of one element as a number."""
+    is_plain = number is None or isinstance(number, (int, float)) or not hasattr(number, "item")
+    return number if is_plain else number.item()
 
 
 def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -86,7 +96,10 @@ class FlashCall:
 
     def __init__(self, options: Mapping[str, Any], precision: str | None = None) -> None:
         self.precision = None if precision is None else _scope.check(precision)
-        self.options = options
+        numbers = {name: plain(options[name]) for name in _NUMBERS if name in options}
+        self.options = options = {**options, **numbers}
+        sides = options.get("window_size")
+        self.window = (None, None) if sides is None else (plain(sides[0]), plain(sides[1]))
         self.cu_seq_q: Any = options.get("cu_seqlens_q", options.get("cu_seqlens"))
         self.cu_seq_k: Any = options.get("cu_seqlens_k", options.get("cu_seqlens"))
         self.is_packed = self.cu_seq_q is not None
@@ -128,10 +141,11 @@ class FlashCall:
         return q, k, v
 
     def has_window(self) -> bool:
-        left, right = self.options.get("window_size") or (-1, -1)
-        if (left is None and right is None) or (left == -1 and right == -1):
-            return False
-        return not (self.is_causal and left in (-1, None) and right == 0)
+        """Beside None, a negative side is an offset to some releases of FlashAttention 4."""
+        left, right = self.window
+        if left is None:
+            return right is not None and not self.is_causal
+        return left >= 0 or not (self.is_causal or (right is not None and right < 0))
 
     def unserved_options(self) -> list[str]:
         """The options that are in use, and that neither a kernel nor our fallback computes."""
@@ -188,6 +202,8 @@ def needs_flash_attn(reason: str) -> b200_attn.UnsupportedAttention:
 
 
 def _is_off(value: object) -> bool:
+    if isinstance(value, (list, tuple)):
+        return len(value) == 0
     return value is None or (isinstance(value, (int, float)) and value == 0)
 
 

@@ -38,10 +38,10 @@ class SageCall:
             each.transpose(1, 2) if self.layout == "NHD" else each for each in tensors
         )
         self.mask = options.get("attn_mask")
-        self.dropout_p = options.get("dropout_p") or 0
+        self.dropout_p = _flash.plain(options.get("dropout_p")) or 0
         self.is_causal = bool(options.get("is_causal"))
-        self.scale = options.get("sm_scale")
-        if (scale := options.get("scale")) is not None:
+        self.scale = _flash.plain(options.get("sm_scale"))
+        if (scale := _flash.plain(options.get("scale"))) is not None:
             if self.scale is not None and self.scale != scale:
                 raise b200_attn.InvalidArgument(f"sm_scale is {self.scale}, but scale is {scale}")
             self.scale = scale

@@ -15,12 +15,13 @@ from b200_attn import _compat, _functional, _scope
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS", "B200Attention"]
 
-# Options that change nothing here. Only the node's own `precision` asks for 8 bits.
+# Options that do not change what a call computes.
 _HINTS = (
     "_inside_attn_wrapper",
     "low_precision_attention",
     "transformer_options",
 )
+_ONLY_EXACT = frozenset({_scope.EXACT})
 
 
 class B200Attention:
@@ -54,6 +55,17 @@ NODE_DISPLAY_NAME_MAPPINGS = {"B200Attention": "b200_attn attention"}
 
 def _override(selected: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """`selected` is the attention that ComfyUI would have run. It gets what no kernel serves."""
+    return obeying_the_model(_attend, selected, *args, **kwargs)
+
+
+def obeying_the_model(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    """Calls an attention function of ComfyUI's kind. A model may refuse 8 bits for that call."""
+    if kwargs.get("low_precision_attention") is False:
+        return _scope.call_under(_ONLY_EXACT, function, *args, **kwargs)
+    return function(*args, **kwargs)
+
+
+def _attend(selected: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     out = _attend_if_served(*args, **kwargs)
     return selected(*args, **kwargs) if out is None else out
 

@@ -7,16 +7,18 @@ from typing import Any
 
 import diffusers
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
 import b200_attn
 from b200_attn import _scope
 from b200_attn._core import rules
-from b200_attn.integrations import _sharded_masks
+from b200_attn._core.call import Call
+from b200_attn.integrations import _flex, _sharded_masks
 
 __all__ = ["register"]
 
 _NAME = "b200_attn"
-_TESTED_VERSIONS = "0.37 to 0.43"
+_TESTED_VERSIONS = "0.37 to 0.44"
 _DISPATCH = "diffusers.models.attention_dispatch"
 # diffusers has no public way to add a backend. These are the names that we lean on, and the
 # parameters that we expect of them.
@@ -27,6 +29,7 @@ _PRIVATE_NAMES = {
         "query key value attn_mask dropout_p is_causal scale enable_gqa return_lse "
         "forward_op backward_op _parallel_config"
     ),
+    f"{_DISPATCH}:_native_flex_attention": "query key value attn_mask scale enable_gqa return_lse",
     "diffusers:ContextParallelConfig": "_flattened_mesh _ring_local_rank _ulysses_local_rank",
 }
 # diffusers merges the ring's steps by differences of log-sum-exps. A step with no keys would give
@@ -85,7 +88,7 @@ def _backend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: Tensor | BlockMask | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
@@ -94,10 +97,16 @@ def _backend(
     _parallel_config: Any = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Tensors are [B, L, H, D]. diffusers silently drops any argument that is not named here."""
+    layout = getattr(_parallel_config, "context_parallel_config", None)
+    if isinstance(attn_mask, BlockMask):
+        if layout is not None:
+            raise b200_attn.InvalidArgument("a BlockMask cannot go with context parallelism")
+        if dropout_p != 0 or is_causal:  # diffusers' own backend would drop them
+            raise b200_attn.InvalidArgument("a BlockMask cannot go with dropout_p or is_causal")
+        return _attend_in_blocks(query, key, value, attn_mask, scale, enable_gqa, return_lse)
     if attn_mask is not None and attn_mask.dim() == 2 and _is_key_mask(attn_mask, query, key):
         attn_mask = attn_mask[:, None, None, :]
     options = dropout_p, is_causal, scale, enable_gqa, return_lse
-    layout = getattr(_parallel_config, "context_parallel_config", None)
     if layout is None:
         return _attend(query, key, value, attn_mask, *options)
     # With parts of unequal sizes, masks are left to diffusers.
@@ -114,6 +123,27 @@ def _backend(
         backward_op=_backward_op,
         _parallel_config=_parallel_config,
     )
+
+
+def _attend_in_blocks(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    flex_mask: BlockMask,
+    scale: float | None,
+    enable_gqa: bool,
+    return_lse: bool,
+) -> Any:
+    tensors = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    results = _flex.attend(Call(*tensors, None, 0, False, scale, enable_gqa), flex_mask, return_lse)
+    if results is None:
+        return diffusers.models.attention_dispatch._native_flex_attention(
+            query, key, value, flex_mask, scale=scale, enable_gqa=enable_gqa, return_lse=return_lse
+        )
+    out, lse = results
+    if return_lse and lse is not None:
+        return out.transpose(1, 2), lse.transpose(1, 2)
+    return out.transpose(1, 2)
 
 
 def _is_key_mask(mask: Tensor, query: Tensor, key: Tensor) -> bool:

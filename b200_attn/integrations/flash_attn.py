@@ -1,7 +1,8 @@
 """flash-attn's functions, computed by the kernels.
 
 The names, the order of the arguments and the results are flash-attn 2's. The arguments of
-FlashAttention 3 and 4 are taken by name. Tensors are [B, L, H, D], or [total, H, D] when packed,
+FlashAttention 3 and 4 are taken by name; `flash_attn4` has the latter's order and results.
+Tensors are [B, L, H, D], or [total, H, D] when packed,
 and the causal diagonal lies at the bottom right.
 
 With `return_attn_probs` the result is `(out, lse, an empty tensor)`, and with `return_lse` it is
@@ -14,7 +15,6 @@ call, and exact if they name none. Packed sequences are always exact.
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from b200_attn.integrations import _flash, _real_flash
@@ -193,27 +193,8 @@ def _attend(
         {**inputs, **dict(zip(_OPTIONS, options, strict=True)), **later_keywords}, precision
     )
     with_lse = bool(with_probabilities or later_keywords.get("return_lse"))
-
-    results = _real_flash.attend(call, with_lse) if _is_for_the_library(call) else None
-    if results is None:
-        if (reason := call.unserved_option()) is not None:
-            raise _flash.needs_flash_attn(reason)
-        if with_probabilities and call.dropout_p != 0:
-            raise _flash.needs_flash_attn("return_attn_probs is set together with dropout_p")
-        results = call.compute(with_lse)
-        assert results is not None
-
+    results = _real_flash.attend(call, with_lse, with_probabilities)
     if with_probabilities:
         probabilities = results[2] if len(results) > 2 else call.q.new_empty(0)
         return results[0], _flash.marked_for_flash_2(results[1]), probabilities
     return (results[0], results[1]) if with_lse else results[0]
-
-
-def _is_for_the_library(call: _flash.FlashCall) -> bool:
-    if call.unserved_option() is not None or call.dropout_p != 0:
-        return True
-    if _flash.needs_gradient(call.q, call.k, call.v):
-        return True
-    # It has more head sizes and GPUs than we have, but no other devices or dtypes.
-    is_half = call.q.dtype in (torch.bfloat16, torch.float16)
-    return call.q.is_cuda and is_half and not call.has_kernel()

@@ -1,9 +1,11 @@
-"""SageAttention's function, computed by the kernels: exactly, unless 8 bits are asked for."""
+"""SageAttention 2's function, computed by the kernels: exactly, unless 8 bits are asked for."""
 
 from typing import Any
 
 from torch import Tensor
 
+from b200_attn import _warnings
+from b200_attn._tracing import outside_graph
 from b200_attn.integrations import _sage
 
 __all__ = ["sageattn"]
@@ -32,7 +34,7 @@ def sageattn(
     """
     for name in keywords:
         if name not in _sage.KEYWORDS:
-            raise TypeError(f"no release of SageAttention that b200_attn knows takes {name!r}")
+            outside_graph(_warnings.warn_once, f"sageattn ignores {name!r}, as SageAttention does")
     options = {"tensor_layout": tensor_layout, "is_causal": is_causal, "sm_scale": sm_scale}
     call = _sage.SageCall({"q": q, "k": k, "v": v, **options, **keywords}, precision)
-    return call.compute(return_lse)
+    return call.compute(bool(return_lse))

@@ -150,7 +150,7 @@ def test_empty_sizes(shape):
 
 
 def test_check_command(record_property):
-    report = run_module("b200_attn", "check")
+    report = run_module("b200_attn", "check", "--verbose")
     kernels = re.findall(r"^ok +(\S+)", report, re.MULTILINE)
     costs = re.findall(r"(.+)\n *(this self-check took .*)", report)
     for kernel, (speed, cost) in zip(kernels, costs, strict=True):

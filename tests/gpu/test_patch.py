@@ -1,5 +1,8 @@
 """What a patch must not change, where that depends on SDPA's GPU backends."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import b200_attn
 from b200_attn._selfcheck import admission
 from tests.support.gpu import assert_same_bits, normal
-from tests.support.launcher import torchrun
+from tests.support.launcher import ROOT, torchrun
 from tests.support.layouts import LAYOUTS, significant_strides
 from tests.support.oracle import check
 from tests.support.sequence_parallel import ORDERS, check_ranks
@@ -120,3 +123,26 @@ def test_two_patched_ranks_under_context_parallel_match_one_process(tmp_path, su
     for order in ORDERS:
         with subtests.test(order=order):
             check_ranks(ranks, order, served=0)  # its ring calls PyTorch's kernels directly
+
+
+def test_a_program_under_run_chooses_its_allocator_and_its_worker_is_served(tmp_path):
+    (tmp_path / "main.py").write_text("""
+import multiprocessing, os
+os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "backend:cudaMallocAsync"
+
+def work():
+    import torch
+    x = torch.ones(1, 12, 2048, 128, dtype=torch.bfloat16, device="cuda")
+    assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+    assert torch.equal(torch.nn.functional.scaled_dot_product_attention(x, x, x), x)
+
+if __name__ == "__main__":
+    work()
+    worker = multiprocessing.get_context("spawn").Process(target=work)
+    worker.start()
+    worker.join()
+    assert worker.exitcode == 0
+""")
+    command = [sys.executable, "-m", "b200_attn", "run", tmp_path / "main.py"]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True, timeout=200)
+    assert printed.count("b200_attn: 1 served, 0 declined") == 2

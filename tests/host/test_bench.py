@@ -132,6 +132,20 @@ def test_8_bits_race_the_exact_call_and_are_judged_as_the_kernel_that_ran(
     assert f"was asked for 8 bits, and ran sm_90a/{asked}\n" in report
 
 
+@pytest.mark.parametrize("size", [64, 128])
+def test_a_block_density_races_the_dense_calls_and_draws_no_bar_into_a_file(
+    simulated_gpu, monkeypatch, capsys, size
+):
+    monkeypatch.setattr("b200_attn._cli.check.environment", lambda device: "")
+    monkeypatch.setattr(torch, "device", lambda *_: CPU)
+    flags = ["--shape", "1,2,200,1000,64", "--block-density", "0.25", "--block-size", str(size)]
+    assert main(["bench", *flags]) == 0
+    report, errors = capsys.readouterr()
+    assert f"{256 // size} blocks of {size} keys in each row" in report and not errors
+    assert rows(report)["b200_attn, dense"][0] < 0.01
+    assert (simulated_gpu.launches[0].block_mask.float().mean(-1) == 0.25).all()
+
+
 def test_the_flags_reach_bench(monkeypatch):
     calls = []
     monkeypatch.setattr(bench, "bench", lambda device, *rest: calls.append(rest) or True)
@@ -150,6 +164,7 @@ def test_the_flags_reach_bench(monkeypatch):
             (["--shape", shape], "is not B,H,Lq,Lk,D")
             for shape in ("1,2,3", "1,2,3,4,32", "0,2,3,4,64", "a,2,3,4,64")
         ),
+        (["--block-density", "0"], "is not above 0"),
         (["--dtype", "float32"], "invalid choice"),
         (["--precision", "fp8"], "invalid choice"),
         (["--mask", "padding", "--causal"], "not allowed with"),

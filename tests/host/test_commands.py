@@ -13,6 +13,7 @@ from b200_attn._kernels import table
 from b200_attn._selfcheck import race
 from examples import demo
 from tests.support import planted
+from tests.support.launcher import ROOT
 
 CPU = torch.device("cpu")
 SMALL = bench.Shape("small", 1, 2, 100, 130, 64)
@@ -42,16 +43,14 @@ def test_check_reports_every_variant_whatever_befalls_the_others(
     pretend_table(monkeypatch, (64, 1, 2, 128))
     monkeypatch.setattr(check, "_check_each", faulty)
     assert not check.check_all(CPU, 300)
-    limits, _, report = capsys.readouterr().out.partition("\n\n")
+    report, limits, summary = capsys.readouterr().out.split("\n\n")
     assert "1.2e-02 in bfloat16 and 2.0e-03 in float16" in limits
     assert "1.0e-03 for its LSE" in limits
     assert [" ".join(line.split()) for line in report.splitlines()] == [
-        *("ok sm_90a/attention_bf16_d64", "first"),
         *("FAILED sm_90a/attention_bf16_d1", "first"),
         *("FAILED sm_90a/attention_bf16_d2", "first", "RuntimeError: illegal memory access"),
-        *("ok sm_90a/attention_bf16_d128", "first"),
-        *("", "2 of 4 variants passed."),
     ]
+    assert summary.startswith("2 of 4 variants passed.")
 
 
 @pytest.fixture
@@ -71,7 +70,7 @@ def check_here(simulated_gpu, monkeypatch, capsys):
             if each[:3] == kind and each.precision == "exact"
         },
     )
-    return lambda: (check.check_all(CPU, 1), capsys.readouterr().out)
+    return lambda verbose=False: (check.check_all(CPU, 1, verbose), capsys.readouterr().out)
 
 
 def test_check_runs_each_alternative_and_flags_a_wrong_one(simulated_gpu, check_here):
@@ -80,7 +79,7 @@ def test_check_runs_each_alternative_and_flags_a_wrong_one(simulated_gpu, check_
             out.neg_()
 
     simulated_gpu.spoil = spoil
-    passed, report = check_here()
+    passed, report = check_here(verbose=True)
     assert not passed
     assert "ok     sm_90a/attention_bf16_d128\n" in report
     assert "FAILED sm_90a/attention_bf16_d128_single\n" in report
@@ -97,6 +96,17 @@ def test_check_fails_a_build_that_is_much_too_slow(simulated_gpu, check_here, ar
     passed, report = check_here()
     assert passed == (remark != "TOO SLOW")
     assert report.count(remark) == 1
+
+
+def test_check_is_short_when_all_is_well(check_here):
+    passed, report = check_here()
+    assert passed and report.startswith("2 of 2 variants passed.") and report.count("\n") == 1
+
+
+def test_help_opens_with_an_example_and_integrations_are_attributes():
+    program = "import b200_attn; help(b200_attn); b200_attn.integrations.flash_attn4.__all__"
+    lines = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)
+    assert "b200_attn.patch(pipe)" in "".join(lines.splitlines()[:12])
 
 
 def test_check_does_not_fail_a_build_for_a_busy_gpu(check_here, monkeypatch):

@@ -1,13 +1,16 @@
 """The functions that stand for flash-attn's and SageAttention's."""
 
 import importlib
+import inspect
 
+import numpy as np
 import pytest
 import torch
 
 import b200_attn
 from b200_attn import InvalidArgument, UnsupportedAttention
 from b200_attn.integrations import flash_attn as ours
+from b200_attn.integrations import flash_attn4
 from b200_attn.integrations.sageattention import sageattn
 from tests.support import imitations, look_alikes
 from tests.support.imitations import CONSTANT
@@ -182,7 +185,6 @@ def test_without_the_library_dropout_and_gradients_fall_back(simulated_gpu, atte
             "return_attn_probs",
         ),
         (lambda x: sageattn(x, x, x, "BHLD"), InvalidArgument, "tensor_layout"),
-        (lambda x: sageattn(x, x, x, softcap=3), TypeError, "'softcap'"),
         (lambda x: sageattn(x, x, x, sm_scale=1, scale=2), InvalidArgument, "scale is 2"),
     ],
 )
@@ -190,3 +192,58 @@ def test_bad_calls_name_their_cause(simulated_gpu, call, error, words):
     with pytest.raises(error, match=words):
         call(normal(2, 80, 2, 64))
     assert not simulated_gpu.launches
+
+
+@pytest.mark.parametrize("kind", [torch.tensor, np.array, lambda value: np.array(value)[()]])
+def test_tensors_and_arrays_stand_for_numbers(either_route, kind):
+    tensors = normal(3, 1, 80, 2, 64)
+    numbers = {"softmax_scale": 0.25, "causal": True, "softcap": 0.0, "window_size": [-1, -1]}
+    options = {name: kind(value) for name, value in numbers.items()}
+    expected = ours.flash_attn_func(*tensors, **numbers)
+    check(Inputs(*heads_first(*tensors), is_causal=True, scale=0.25), expected.transpose(1, 2))
+    for out in (
+        ours.flash_attn_func(*tensors, kind(0.0), **options, attention_chunk=kind(0)),
+        flash_attn4.flash_attn_func(*tensors, **options)[0],
+        sageattn(*tensors, "NHD", kind(True), kind(0.25), kind(False), dropout_p=kind(0.0)),
+    ):
+        assert torch.equal(out, expected)
+    for window in (kind([3, -1]), (kind(-1), kind(0)), (None, kind(-2)), (kind(-1), None)):
+        with pytest.raises(UnsupportedAttention, match="window_size is set"):
+            ours.flash_attn_func(*tensors, window_size=window)
+
+
+def test_flash_4_has_its_order_and_always_a_pair(either_route):
+    tensors = normal(3, 2, 80, 2, 64)
+    inputs = Inputs(*heads_first(*tensors), is_causal=True, scale=0.3)
+    out, lse = flash_attn4.flash_attn_func(*tensors, None, None, 0.3, True)
+    assert lse is None
+    check(inputs, out.transpose(1, 2))
+    out, lse = flash_attn4.flash_attn_func(*tensors, None, None, 0.3, True, return_lse=True)
+    check(inputs, out.transpose(1, 2), lse)
+    out, lse = flash_attn4.flash_attn_varlen_func(*tensors[:, 0], None, OFFSETS, OFFSETS)
+    packed = Inputs(*heads_first(*tensors[:, :1]), cu_seq_q=OFFSETS, cu_seq_k=OFFSETS)
+    check(packed, out[None].transpose(1, 2))
+
+
+def test_flash_4_compiles_whole_and_hands_over_to_its_own_release(simulated_gpu, install):
+    install("flash 2", "flash 4")
+    tensors = normal(3, 1, 80, 2, 64)
+    out, _ = torch.compile(flash_attn4.flash_attn_func, fullgraph=True, backend="eager")(*tensors)
+    check(Inputs(*heads_first(*tensors)), out.transpose(1, 2))
+    out, lse = flash_attn4.flash_attn_func(*tensors, softcap=3.0)
+    assert (out == CONSTANT).all() and lse is None
+    assert imitations.calls[0][0] == "flash_attn.cute.interface"
+
+
+@pytest.mark.parametrize("name", flash_attn4.__all__)
+def test_every_option_of_flash_4_passes_at_its_default(either_route, name):
+    parameters = list(inspect.signature(getattr(flash_attn4, name)).parameters.values())
+    defaults = {each.name: each.default for each in parameters[3:]}
+    tensors = normal(3, 1, 80, 2, 64)
+    check(Inputs(*heads_first(*tensors)), getattr(ours, name)(*tensors, **defaults).transpose(1, 2))
+
+
+def test_sageattn_ignores_an_unknown_keyword_as_sage_does_but_says_so(simulated_gpu):
+    tensors = normal(3, 1, 2, 80, 64)
+    with pytest.warns(UserWarning, match="ignores 'casual'"):
+        check(Inputs(*tensors), sageattn(*tensors, casual=True))

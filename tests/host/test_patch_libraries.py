@@ -1,7 +1,9 @@
 """`patch(libraries=True)`, beside imitations of the libraries and of the code that calls them."""
 
+import functools
 import importlib
 import inspect
+import math
 import pickle
 import sys
 from importlib import import_module
@@ -209,19 +211,68 @@ def test_compiled_code_follows_the_patch(simulated_gpu, install):
     assert (declined == CONSTANT).all() and (attend(*tensors)[0] == CONSTANT).all()
 
 
-def test_sglangs_dispatcher_is_served(simulated_gpu, install):
-    source = (
-        "def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q=None, "
-        "causal=False, return_softmax_lse=False, sinks=None, ver=3): return 'its own'"
-    )
-    install({"sglang/kernels/ops/attention/flash_attention.py": source})
+def test_sglang_gets_its_result_in_out(simulated_gpu, install):
+    install("sglang")
     tensors = tokens()
     with b200_attn.patch(libraries=True):
-        attend = import_module(
-            "sglang.kernels.ops.attention.flash_attention"
-        ).flash_attn_varlen_func
-        check_result(tensors, attend(*tensors, None, None, sinks=None, ver=4))
-        assert attend(*tensors, None, None, return_softmax_lse=True) == "its own"
+        module = import_module("sglang.kernels.ops.attention.flash_attention")
+        attend = functools.partial(module.flash_attn_varlen_func, *tensors, None, None, 100, 100)
+        check_result(tensors, *attend(return_softmax_lse=True, sinks=None, ver=4))
+        padded = tensors.new_zeros(2, 120, 2, 64)
+        out = padded[:, :100]
+        assert attend(out=out) is out and not padded[:, 100:].any()
+        check_result(tensors, out)
+        assert counts() == (2, 0, 0)
+        for options in ({"sinks": torch.ones(2)}, {"out": out.float()}, {"out": padded}):
+            assert (attend(**options) == CONSTANT).all()
+
+
+@pytest.mark.parametrize(("version", "no_keys"), [(2, math.inf), (3, -math.inf)])
+def test_vllms_own_build_is_served(simulated_gpu, install, version, no_keys):
+    install("vllm", {"omni.py": "from vllm.vllm_flash_attn import flash_attn_varlen_func as fa"})
+    omni, (q, k, v) = import_module("omni"), normal(3, 100, 2, 64)
+    cu_seq_k = torch.tensor([0, 0, 100], dtype=torch.int32)
+    with b200_attn.patch(libraries=True):
+        # vLLM-Omni passes fa_version only to the function that it finds to be vLLM's.
+        assert omni.fa is import_module("vllm.vllm_flash_attn").flash_attn_varlen_func
+        attend = functools.partial(omni.fa, q, k, v, 70, OFFSETS, 100, cu_seq_k, fa_version=version)
+        out, lse = attend(window_size=[-1, -1], return_softmax_lse=True)
+        check_result([q[None], k[None], v[None]], out[None], cu_seq_q=OFFSETS, cu_seq_k=cu_seq_k)
+        assert lse.shape == (2, 100) and (lse[:, :30] == no_keys).all()
+        assert torch.equal(attend(), out) and (attend(cp_world_size=2) == CONSTANT).all()
+    assert counts() == (2, 1, 1)
+
+
+def test_sage_1_keeps_its_seventh_argument_and_its_single_result(simulated_gpu, install):
+    install("sage 1.0.6")
+    tensors = tokens()
+    with b200_attn.patch(libraries=True):
+        sageattn = import_module("sageattention").sageattn
+        check_result(tensors, sageattn(*tensors, "NHD", False, None, True))
+        check_result(tensors, sageattn(*tensors, "NHD", return_lse=True))
+    assert counts() == (2, 0, 0)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda sage, flash, x: sage.sageattn(x, x[:1], x[:1]),
+        lambda sage, flash, x: sage.sageattn(x, x, x, attn_mask=torch.ones(7, 7)),
+        lambda sage, flash, x: sage.sageattn(x, x, x, sm_scale=1.0, scale=2.0),
+        lambda sage, flash, x: sage.sageattn(x, x, x.half()),
+        lambda sage, flash, x: flash.flash_attn_func(x, x, x, softmax_scale=True),
+        lambda sage, flash, x: flash.flash_attn_func(x, x, x, window_size=torch.tensor([3, 4])),
+        lambda sage, flash, x: flash.flash_attn_varlen_func(
+            *x[[0] * 3], OFFSETS.long(), OFFSETS.long(), 70, 70
+        ),
+    ],
+)
+def test_a_call_that_the_library_took_does_not_fail(simulated_gpu, install, call):
+    install("sage 1.0.6", "flash 2")
+    arguments = import_module("sageattention"), import_module("flash_attn"), tokens()[0]
+    with b200_attn.patch(libraries=True):
+        assert (call(*arguments) == CONSTANT).all()
+    assert counts() == (0, 1, 1)
 
 
 @pytest.mark.parametrize("k_lens", [None, [60, 60], [100, 35]])

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from importlib.metadata import EntryPoint
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -38,51 +39,98 @@ def is_patched():
 
 @pytest.fixture(autouse=True)
 def _restored(monkeypatch):
-    monkeypatch.setattr(sys, "argv", list(sys.argv))
-    monkeypatch.setattr(sys, "path", list(sys.path))
     for variable in (run.SWITCH, run.PRECISION):
-        monkeypatch.setenv(variable, "")  # so that it is restored
-        monkeypatch.delenv(variable)
-    yield
-    run._patch_once.cache_clear()
+        monkeypatch.delenv(variable, raising=False)
 
 
-def test_a_script_gets_its_arguments_its_folder_and_its_exit(tmp_path, install, capsys):
+def run_program(folder, files, *arguments, flags=("-m", "b200_attn"), **variables):
+    for path, source in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_text(source)
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}:{folder / 'site'}", **variables}
+    command = [sys.executable, *flags, "run", *arguments]
+    return subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300
+    )
+
+
+def test_a_script_starts_as_under_python_and_its_first_import_is_taken_over(tmp_path):
     script = """
-import sys, flash_attn, beside
-print(__name__, sys.argv[1:], hasattr(flash_attn.flash_attn_func, "__wrapped__"))
+import sys, os
+assert not {"torch", "b200_attn"} & set(sys.modules)
+assert sys.modules["sitecustomize"].IS_THE_USERS and sys.flags.optimize == 0
+assert not any("startup" in each for each in sys.path)
+os.environ["OMP_NUM_THREADS"] = "1"  # torch reads it as it loads
+from flash_attn_interface import flash_attn_func
+import beside, torch
+print(__name__, sys.argv[1:], sys.warnoptions, sys.dont_write_bytecode, torch.get_num_threads())
+print(hasattr(flash_attn_func, "__wrapped__"))
 beside.attend(2)
 sys.exit(3)
 """
-    install("flash 2", {"beside/main.py": script, "beside/beside.py": ATTEND})
-    sys.path.insert(0, os.getcwd())  # as `python -m` does
-    with pytest.raises(SystemExit, match="3"):
-        main(["run", str(tmp_path / "beside/main.py"), "--help", "--", "-m", "check"])
-    printed = capsys.readouterr().out
-    assert printed.startswith("__main__ ['--help', '--', '-m', 'check'] True\n")
-    assert printed.count("0 served, 2 declined") == 1
-    assert os.environ[run.SWITCH] == "1"
+    files = {
+        "folder/main.py": script,
+        "folder/beside.py": ATTEND,
+        "site/sitecustomize.py": "IS_THE_USERS = True",
+        "site/flash_attn_interface.py": "import torch\ndef flash_attn_func(q, k, v): ...",
+    }
+    flags = "-W", "ignore", "-Bm", "b200_attn"
+    done = run_program(tmp_path, files, "folder/main.py", "--help", "--", "-m", "x", flags=flags)
+    assert done.returncode == 3, done.stderr
+    assert done.stdout.startswith("__main__ ['--help', '--', '-m', 'x'] ['ignore'] True 1\nTrue\n")
+    assert done.stdout.count("0 served, 2 declined") == 1
 
 
-def test_a_module_that_fails_still_gets_its_table(install, capsys):
-    install({"a_program.py": f"{ATTEND}\nattend(1)\nraise KeyError(__name__)"})
-    with pytest.raises(KeyError, match="__main__"):
-        main(["run", "-m", "a_program"])
-    assert "1 declined" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(("flags", "precision"), [([], ""), (["--precision", "8bit"], "8bit")])
-def test_the_precision_reaches_the_program_and_its_workers(
-    pinned_gpu, install, monkeypatch, flags, precision
+@pytest.mark.parametrize(("flags", "precision"), [([], []), (["--precision", "8bit"], ["8bit"])])
+def test_a_module_has_the_flag_s_precision_and_gets_its_table_if_it_fails(
+    tmp_path, flags, precision
 ):
-    monkeypatch.setenv(run.PRECISION, "8bit")  # only the flag asks
-    # The program's own patch names no precision, and so has no say.
-    program = "import torch, b200_attn\nb200_attn.patch()\nx = torch.ones(1, 1, 66, 128).half()\n"
-    install({"a_program.py": f"{program}torch.nn.functional.scaled_dot_product_attention(x, x, x)"})
-    assert pinned_gpu.precisions_of(main, ["run", *flags, "-m", "a_program"]) == [
-        precision or "exact"
-    ]
-    assert os.environ[run.PRECISION] == precision
+    program = f"""
+import b200_attn  # ahead of torch
+print(sorted(b200_attn._scope.in_force()))
+{ATTEND}
+attend(1)
+raise KeyError(__name__)
+"""
+    files, asked = {"program.py": program}, {run.PRECISION: "8bit"}  # but only the flag counts
+    done = run_program(tmp_path, files, *flags, "-m", "program", **asked)
+    assert "KeyError: '__main__'" in done.stderr
+    assert done.stdout.startswith(f"{[*precision, 'libraries', 'serve']}\n")
+    assert "1 declined" in done.stdout
+
+
+def test_each_worker_is_patched_and_reports_its_own_calls(tmp_path):
+    script = """
+import multiprocessing, subprocess, sys
+
+def work(times):
+    import model
+    model.attend(times)
+
+def output_of(program):
+    return subprocess.check_output([sys.executable, "-c", program], text=True)
+
+if __name__ == "__main__":
+    work(1)
+    for method, times in (("spawn", 2), ("fork", 3), ("forkserver", 4), ("fork", 0)):
+        worker = multiprocessing.get_context(method).Process(target=work, args=(times,))
+        worker.start()
+        worker.join()
+    assert output_of("import model; model.attend(5); print('mine')") == "mine\\n"
+    loaded = output_of("import sys; print(*sys.modules)").split()
+    assert "torch" not in loaded and "b200_attn" not in loaded
+"""
+    done = run_program(tmp_path, {"main.py": script, "model.py": ATTEND}, "main.py")
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"0 served, (\d) declined", done.stdout) == ["2", "3", "4", "1"]
+    assert re.findall(r"0 served, (\d) declined", done.stderr) == ["5"]
+
+
+def test_a_python_that_would_ignore_the_patch_is_refused(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "flags", SimpleNamespace(ignore_environment=1))
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", "-m", "program"])
+    assert "must not have -E, -I or -S" in capsys.readouterr().err
 
 
 def test_the_entry_point_names_the_variable_with_a_wrong_precision(monkeypatch):

@@ -6,7 +6,7 @@ import torch
 import b200_attn
 from b200_attn import _stats
 from tests.support.launcher import ROOT
-from tests.support.tensors import misaligned, qkv
+from tests.support.tensors import misaligned, normal, qkv
 
 
 def test_counts_and_prints_a_table(simulated_gpu):
@@ -29,7 +29,23 @@ def test_counts_and_prints_a_table(simulated_gpu):
         "[1,2,9,128] x [1,2,11,128] bfloat16 masked 1 0 0 sm_90a/attention_bf16_d128_masked",
         "[1,2,9,8] x [1,2,9,8] float32 causal 0 1 0 "
         "the dtype is torch.float32, not bfloat16 or float16",
+        "The kernels did 99.2% of attention's arithmetic.",
     ]
+
+
+def test_the_share_goes_by_arithmetic_and_not_by_calls(simulated_gpu):
+    assert b200_attn.stats().served_share is None
+    b200_attn.attention(*qkv(1, 2, 100, 900))
+    for _ in range(2):
+        b200_attn.attention(*qkv(1, 2, 100, 50, dtype=torch.float32))
+    _stats.count(None, "traced")
+    assert b200_attn.stats().served_share == 0.9
+    assert "90.0% of attention's arithmetic, apart from 1 calls" in str(b200_attn.stats(reset=True))
+
+    offsets = torch.tensor([0, 50, 100], dtype=torch.int32)
+    b200_attn.attention_varlen(*normal(3, 100, 2, 64), offsets, offsets, 50, 50)
+    b200_attn.attention(*qkv(1, 2, 100, 900), is_causal=True)
+    assert [row.flops for row in b200_attn.stats().rows] == [4 * 2 * 5000 * 64] * 2
 
 
 def test_reset_returns_the_last_counts_and_snapshots_do_not_change():

@@ -25,8 +25,12 @@ LAYERS = [
     *("_kernels", "_selfcheck", "_stats", "_core", "_patch", "_functional", "_compat", "__init__"),
     *("integrations", "_takeover", "_cli", "__main__"),
 ]
-# Each is imported inside a function, when a patch first needs it.
-UPWARDS = {"_patch/claims.py": "_takeover", "_patch/models.py": "_compat"}
+# The first imports only the empty package. The others are imported when a patch first needs them.
+UPWARDS = {
+    "__init__.py": "integrations",
+    "_patch/claims.py": "_takeover",
+    "_patch/models.py": "_compat",
+}
 
 
 def dotted_names(tree):

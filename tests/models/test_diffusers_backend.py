@@ -1,10 +1,14 @@
 """The diffusers backend in one process, with the launch simulated."""
 
+import functools
+
 import diffusers
 import pytest
 import torch
 from diffusers.models import attention_dispatch
 from diffusers.models.attention_dispatch import attention_backend, dispatch_attention_fn
+from diffusers.models.transformers.transformer_kandinsky import Kandinsky5Attention
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, create_mask
 
 import b200_attn
 from b200_attn.integrations.diffusers import register
@@ -63,3 +67,55 @@ def test_a_changed_private_function_is_reported(monkeypatch):
     monkeypatch.setattr(attention_dispatch, "_templated_context_parallel_attention", lambda q: q)
     with pytest.raises(ImportError, match=r"does not take .*forward_op.*patch\(model\)"):
         register()
+
+
+def listed_blocks(kept, size=64):
+    """As Kandinsky 5 builds its mask for NABLA."""
+    counts, indices = kept.sum(-1).int(), kept.int().argsort(descending=True).int()
+    return BlockMask.from_kv_blocks(counts * 0, indices, counts, indices, BLOCK_SIZE=size)
+
+
+_KEPT = torch.tensor([[1, 0, 1], [0, 1, 0], [1, 1, 0]]).bool().expand(1, 2, 3, 3)
+_BLOCK_MASKS = {
+    "listed": (lambda: listed_blocks(_KEPT), 1),
+    "whole": (lambda: by_rule(lambda b, h, q, k: q // 64 >= k // 64), 1),
+    "cut": (lambda: by_rule(lambda b, h, q, k: q >= k), 0),
+    "small": (lambda: by_rule(lambda b, h, q, k: q // 32 >= k // 32, 32), 0),
+}
+
+
+def by_rule(mask_mod, size=64):
+    return create_block_mask(mask_mod, None, None, 192, 192, "cpu", BLOCK_SIZE=size)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("name", _BLOCK_MASKS)
+def test_a_block_mask_is_served_if_it_keeps_whole_blocks(name):
+    make, served = _BLOCK_MASKS[name]
+    flex_mask, tensors = make(), normal(3, 1, 192, 2, 64)
+    if name == "listed":
+        mask = _KEPT.repeat_interleave(64, 2).repeat_interleave(64, 3)
+    else:
+        mask = create_mask(flex_mask.mask_mod, 1, 1, 192, 192, "cpu")
+    with attention_backend(register()):
+        out = dispatch_attention_fn(*tensors, flex_mask, scale=0.2)
+    check(Inputs(*tensors.transpose(2, 3), mask, scale=0.2), out.transpose(1, 2))
+    assert (b200_attn.stats().served, b200_attn.stats().declined) == (served, 1 - served)
+
+
+def test_listed_blocks_compile_whole():
+    flex_mask, tensors = listed_blocks(_KEPT), normal(3, 1, 192, 2, 64)
+    backend = attention_dispatch.AttentionBackendName(register())
+    attend = functools.partial(dispatch_attention_fn, attn_mask=flex_mask, backend=backend)
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(*tensors), attend(*tensors)) and b200_attn.stats().served == 2
+
+
+def test_kandinskys_nabla_keeps_just_its_blocks(simulated_gpu):
+    attention = Kandinsky5Attention(128, 64).bfloat16()
+    attention.set_attention_backend(register())
+    sparse = {"sta_mask": torch.eye(4).bool()[None, None], "P": 0.3}
+    with torch.no_grad():
+        attention(normal(1, 256, 128), sparse_params=sparse)
+    [launch] = simulated_gpu.launches
+    assert launch.block_mask.diagonal(0, 2, 3).all() and not launch.block_mask.all()

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import b200_attn
-from tests.support.simulated_gpu import fresh_state, serve_any_size, simulated_gpu  # noqa: F401
+from tests.support.simulated_gpu import fresh_state, pinned_gpu, serve_any_size, simulated_gpu  # noqa: F401
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

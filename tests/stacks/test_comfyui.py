@@ -1,8 +1,12 @@
 """ComfyUI's Wan through the node, from the checkout that B200_ATTN_TEST_COMFYUI names."""
 
 import asyncio
+import functools
+import os
 import re
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -131,3 +135,38 @@ def test_the_line_that_installs_it_works(tmp_path):
     (file,) = (tmp_path / "custom_nodes").iterdir()
     assert asyncio.run(nodes.load_custom_node(str(file)))
     assert nodes.NODE_CLASS_MAPPINGS["B200Attention"] is comfyui.B200Attention
+
+
+@pytest.mark.parametrize(("allowed", "precision"), [(True, "8bit"), (False, "exact")])
+def test_without_the_node_a_model_can_refuse_8_bits_too(pinned_gpu, allowed, precision):
+    from comfy.ldm.modules import attention
+
+    x = normal(1, 130, 128)
+    with b200_attn.patch(libraries=True, precision="8bit"):
+        for attend in (attention.optimized_attention, attention.get_attention_function("pytorch")):
+            call = functools.partial(attend, x, x, x, 1, low_precision_attention=allowed)
+            assert pinned_gpu.precisions_of(call) == [precision]
+
+
+def test_it_starts_under_run(device, tmp_path):
+    """It chooses torch's allocator through the environment, which a loaded torch does not allow."""
+    node = """
+import torch
+from comfy.ldm.modules.attention import optimized_attention
+from comfy.model_management import get_torch_device
+x = torch.ones(1, 2048, 1536, dtype=torch.bfloat16, device=get_torch_device())
+optimized_attention(x, x, x, 12)
+NODE_CLASS_MAPPINGS = {}
+"""
+    for folder in ("custom_nodes", "front_end"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "custom_nodes" / "attend.py").write_text(node)
+    main = Path(os.environ["B200_ATTN_TEST_COMFYUI"], "main.py")
+    flags = ["--quick-test-for-ci", "--disable-api-nodes", "--use-pytorch-cross-attention"]
+    flags += ["--base-directory", tmp_path, "--front-end-root", tmp_path / "front_end"]
+    flags += ["--database-url", "sqlite:///:memory:", *["--cpu"] * (device == "cpu")]
+    done = subprocess.run(
+        [sys.executable, "-m", "b200_attn", "run", main, *flags], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert ("1 served" if device == "cuda" else "1 declined") in done.stdout

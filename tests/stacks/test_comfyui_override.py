@@ -67,3 +67,20 @@ def test_what_sdpa_would_refuse_or_ignore_is_left_to_comfyui(device, override):
     with pytest.warns(UserWarning, match="with the option window"):
         assert override(selected, x, x, x, 2, window=8)[1] == {"window": 8}
     assert b200_attn.stats().served == 0
+
+
+@pytest.mark.parametrize(("allowed", "precision"), [(True, "8bit"), (False, "exact")])
+def test_a_model_can_refuse_8_bits(pinned_gpu, allowed, precision):
+    model = SimpleNamespace(model_options={})
+    model.clone = lambda: model
+    B200Attention().apply(model, "8bit")
+    override = model.model_options["transformer_options"]["optimized_attention_override"]
+    x, options = normal(1, 130, 128), {"low_precision_attention": allowed}
+
+    def by_sdpa(*args, **kwargs):
+        return torch.nn.functional.scaled_dot_product_attention(*[x[None]] * 3)
+
+    assert pinned_gpu.precisions_of(lambda: override(None, x, x, x, 1, **options)) == [precision]
+    with b200_attn.patch(), pytest.warns(match="unknown"):  # which is for ComfyUI's own function
+        ran = pinned_gpu.precisions_of(lambda: override(by_sdpa, x, x, x, 1, **options, unknown=1))
+    assert ran == [precision]

@@ -100,6 +100,10 @@ def _sage():
     }
 
 
+def _server(parameters):
+    return _HEAD + _function("flash_attn_varlen_func", f"q, k, v, {parameters}, out=None")
+
+
 RELEASES = {
     "flash 2": _flash_2(),
     "flash 3": _flash_3(
@@ -108,6 +112,24 @@ RELEASES = {
     "old flash 3": _flash_3(_FLASH_3, "out, lse"),
     "flash 4": _flash_4(),
     "sage": _sage(),
+    "sage 1.0.6": {
+        "sageattention/__init__.py": "from sageattention.core import *\n",
+        "sageattention/core.py": _HEAD
+        + _function("sageattn", f"{_SAGE}, sm_scale=None, smooth_k=True, **kwargs"),
+    },
+    "sglang": {
+        "sglang/kernels/ops/attention/flash_attention.py": _server(
+            f"{_OFFSETS}, {_USED}, causal=False, return_softmax_lse=False, sinks=None, ver=3"
+        )
+    },
+    "vllm": {
+        "vllm/__init__.py": "",
+        "vllm/vllm_flash_attn/__init__.py": "from .flash_attn_interface import *\n",
+        "vllm/vllm_flash_attn/flash_attn_interface.py": _server(
+            "max_seqlen_q, cu_seqlens_q, max_seqlen_k, cu_seqlens_k=None, window_size=None, "
+            "return_softmax_lse=False, num_splits=0, fa_version=2, s_aux=None, cp_world_size=1"
+        ),
+    },
 }
 _LIBRARIES = ("flash_attn", "flash_attn_interface", "sageattention")
 
