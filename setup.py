@@ -13,6 +13,7 @@ from setuptools.errors import CompileError
 
 from build_support.kernels import BUILD, kernels_of, selected_architectures
 from build_support.manifest import embedding_source, ninja_file
+from build_support.marks import check_marks
 from build_support.reports import check_ptxas_reports
 from build_support.tools import find_tools
 
@@ -63,6 +64,7 @@ class BuildWithNinja(build_ext):
             write_if_changed(embedding, embedding_source(kernels))
             run_ninja(manifest)
             check_ptxas_reports(kernels)
+            check_marks(kernels)
             # Python started in the checkout imports the source folder, so it gets a copy too.
             in_source = self.get_ext_filename("b200_attn._C")
             for target in (self.get_ext_fullpath("b200_attn._C"), in_source):

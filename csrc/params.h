@@ -49,16 +49,22 @@ enum class Masking : int32_t {
   kSparse,
 };
 
-// Each but the first is a variant beside the default one. Most are choices that only a GPU can
-// settle, which `python -m b200_attn tune` may pick in its place.
+// A set of ways in which a variant differs from the default one. Most are choices that only a GPU
+// can settle, which `python -m b200_attn tune` may pick in its place.
 enum class Tuning : int32_t {
-  kDefault,
-  kSingle,      // Hopper, for tests: no pairs of CTAs
-  kPairs,       // Blackwell: a pair of CTAs shares each MMA
-  kSleep,       // Blackwell: a wait at a barrier sleeps
-  kPolynomial,  // Blackwell: a larger share of the exponentials are polynomials
-  kNarrow,      // fewer query rows for each CTA, which the plan picks where they fit better
+  kDefault = 0,
+  kSingle = 1,      // Hopper, for tests: no pairs of CTAs
+  kPairs = 2,       // Blackwell: a pair of CTAs shares each MMA
+  kPaced = 4,       // Blackwell: the two groups of softmax warps take turns at their exponentials
+  kPolynomial = 8,  // Blackwell: a quarter of the exponentials are polynomials
+  kNarrow = 16,     // fewer query rows for each CTA, which the plan picks where they fit better
 };
+
+B200_ATTN_HOST_DEVICE constexpr Tuning operator+(Tuning a, Tuning b) {
+  return static_cast<Tuning>(static_cast<int32_t>(a) | static_cast<int32_t>(b));
+}
+
+B200_ATTN_HOST_DEVICE constexpr bool includes(Tuning set, Tuning one) { return set + one == set; }
 
 // kBool keeps the keys that are true. The others are added to the scaled scores.
 enum class MaskType : int32_t { kNone, kBool, kBf16, kFp16, kFp32 };

@@ -84,12 +84,13 @@ def test_hopper_8_bit_arithmetic_overlaps_both_products(dtype, suffix):
         assert sum(each.opcode == "FFMA" for each in trip[start:end]) >= 0.9 * _HOPPER_SCORES
 
 
-@pytest.mark.parametrize("suffix", ["", "_pairs", "_sleep"])
+@pytest.mark.parametrize("suffix", ["", "_pairs", "_paced"])
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_b200_softmax_loop_is_within_its_limits(dtype, suffix):
     slack = 1 if _C.CUDA_VERSION == sass.LIMITS_CUDA_VERSION else _OTHER_TOOLKITS_SLACK
+    for_turns = 6 if suffix == "_paced" else 0  # two barriers, and their numbers
     for kind, trip in trips_of(100, f"attention_{dtype}_d128{suffix}", TILE).items():
-        assert len(trip) <= slack * sass.B200_LOOP_LIMITS[kind], kind
+        assert len(trip) <= slack * (sass.B200_LOOP_LIMITS[kind] + for_turns), kind
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)

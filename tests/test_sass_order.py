@@ -1,10 +1,13 @@
 """The order of events in Blackwell's softmax loop. ptxas can undo it without changing a result."""
 
+import re
+
 import pytest
 
+from b200_attn._kernels import table
 from tests.support import sass
 from tests.support.cases.case import TILE
-from tests.test_sass import EXACT_KERNELS, trips_of
+from tests.test_sass import EXACT_KERNELS, listing_of_kernel, trips_of
 
 _KERNELS = [
     pytest.param(each, id=f"{each.arch}-{each.name}")
@@ -63,4 +66,14 @@ def test_pv_starts_with_a_fifth_of_the_exponentials_to_go(tiles):
 
 def test_on_a_b300_the_loads_take_the_maximum(kernel, tiles):
     compared = sum(each.comparisons for each in tiles["careful"] if not is_score_load(each))
+    compared -= TILE - sass.Work.of(tiles["plain"]).exponentials  # a polynomial's clamp is one
     assert (compared < TILE // 2) == (kernel.arch == 103)
+
+
+@pytest.mark.parametrize(
+    "name", [each.name for each in table.KERNELS if each.arch == 100 and "8bit" in each.name]
+)
+def test_in_8_bits_pv_has_all_of_p_before_the_row_is_summed(name):
+    letters = {"STTM": "P", "SYNCS.ARRIVE": "a", "HADD2": "+", "HFMA2": "+", "F2FP.F16.E4M3": "+"}
+    found = re.findall("|".join(letters), listing_of_kernel(100, name))
+    assert "PaPa" + 128 * "+" in "".join(letters[each] for each in found)

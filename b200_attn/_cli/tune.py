@@ -47,7 +47,7 @@ def tune(device: torch.device, dtype: torch.dtype, timeout: float) -> bool:
     """Prints a table as it goes. Returns whether every candidate passed and a choice was stored."""
     gpu = devices.supported_gpu(device)
     print(f"{SHAPE.name}, in {table.dtype_name(dtype)}: B,H,Lq,Lk,D = {SHAPE.sizes}")
-    print(f"{'candidate':<12}{'ms':>8}{'TFLOP/s':>9}{'SDPA ms':>9}  speed-up (range)", flush=True)
+    print(f"{'candidate':<18}{'ms':>8}{'TFLOP/s':>9}{'SDPA ms':>9}  speed-up (range)", flush=True)
     results = {}
     for variant in _candidates(gpu.arch, dtype):
         results[variant.tuning] = _in_a_child(_try_candidate, device, variant, timeout=timeout)
@@ -136,7 +136,7 @@ def _print_row(name: str, result: Timing | child.Failure, if_failed: str) -> Non
             f"{own:>8.2f}{SHAPE.tflops(own):>9.0f}{sdpa:>9.2f}{result.speed_up:>9.3f}x "
             f"({min(result.speed_ups):.3f} to {max(result.speed_ups):.3f})"
         )
-    print(f"{name:<12}{cells}", flush=True)
+    print(f"{name:<18}{cells}", flush=True)
 
 
 def _store_the_winner(gpu: devices.Gpu, dtype: torch.dtype, timings: Mapping[int, Timing]) -> bool:

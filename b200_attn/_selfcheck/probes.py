@@ -257,6 +257,7 @@ def _structured(draw: Draw) -> Iterator[Probe]:
     # There are so few tiles that they are split along the keys.
     query, key, value = draw.inputs(1, 1, 1, 270, 4200)
     key += 4 * draw.normal(draw.head_dim)
+    value[..., ::4].abs_()  # in 8 bits, only a channel of one sign is centred
     yield Probe(
         "few tiles, and a mean in k and v",
         query,

@@ -2,8 +2,11 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <array>
 #include <stdexcept>
+#include <string>
 #include <string_view>
+#include <utility>
 
 #include "bindings/forward.h"
 #include "host/call.h"
@@ -30,22 +33,18 @@ std::string_view name_of(DataType dtype) {
   throw std::logic_error("b200_attn: not a DataType");
 }
 
-std::string_view name_of(Tuning tuning) {
-  switch (tuning) {
-    case Tuning::kDefault:
-      return "default";
-    case Tuning::kSingle:
-      return "single";
-    case Tuning::kPairs:
-      return "pairs";
-    case Tuning::kSleep:
-      return "sleep";
-    case Tuning::kPolynomial:
-      return "polynomial";
-    case Tuning::kNarrow:
-      return "narrow";
+std::string name_of(Tuning tuning) {
+  constexpr std::array kNames{
+      std::pair{Tuning::kSingle, "single"}, std::pair{Tuning::kPairs, "pairs"},
+      std::pair{Tuning::kPaced, "paced"}, std::pair{Tuning::kPolynomial, "polynomial"},
+      std::pair{Tuning::kNarrow, "narrow"}};
+  std::string joined;
+  for (const auto& [one, name] : kNames) {
+    if (includes(tuning, one)) {
+      joined += (joined.empty() ? "" : "_") + std::string(name);
+    }
   }
-  throw std::logic_error("b200_attn: not a Tuning");
+  return joined.empty() ? "default" : joined;
 }
 
 int choose_kernel(int arch, int sm_count, const Inputs& inputs, const Options& options,

@@ -64,6 +64,10 @@ class QueryLoader {
     }
   }
 
+  __device__ __forceinline__ void await_readers() {
+    storage_.q_ring.wait_until_all_empty(position_);
+  }
+
  private:
   const AttentionParams& params_;
   Storage& storage_;
@@ -107,6 +111,10 @@ class KeyValueLoader {
       }
       if (!has_asked) ask_for_work();
     }
+  }
+
+  __device__ __forceinline__ void await_readers() {
+    storage_.kv_ring.wait_until_all_empty(position_);
   }
 
  private:

@@ -44,6 +44,11 @@ struct RingBarriers {
   __device__ __forceinline__ void wait_empty(Position at) {
     empty[at.slot()].wait(at.parity() ^ 1);
   }
+  // `next` is the first entry that has not been filled.
+  __device__ __forceinline__ void wait_until_all_empty(Position next) {
+#pragma unroll 1
+    for (int slot = 0; slot < kSlots; ++slot) wait_empty(next.take());
+  }
   __device__ __forceinline__ void wait_full(Position at) { full[at.slot()].wait(at.parity()); }
   // The vote tells ptxas that the whole warp agrees.
   __device__ __forceinline__ bool is_full(Position at) {

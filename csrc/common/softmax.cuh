@@ -28,6 +28,9 @@ namespace b200_attn {
 struct RowTotal {
   float reference;
   float sum;
+  float headroom = 0.0F;  // the bits by which a redo has scaled P down
+
+  __device__ __forceinline__ float log2_sum() const { return ptx::lg2(sum) + headroom; }
 };
 
 constexpr float power_of_two(int exponent) {
@@ -72,13 +75,12 @@ class OnlineSoftmax {
   __device__ __forceinline__ explicit OnlineSoftmax(const AttentionParams& params)
       : params_(params) {}
 
-  // A redo sets its references params.redo_headroom above the maximum. That keeps the row sum
-  // below 1, so O cannot overflow whatever V holds.
+  // A redo's references follow the maximum, and its P lie params.redo_headroom bits lower still.
+  // That keeps the row sum below 1, so O cannot overflow whatever V holds. A huge reference would
+  // round the headroom away, so the two stay apart.
   __device__ __forceinline__ void start_item(bool is_redo) {
-    is_redo = Config::kHasRedo && is_redo;
-    margin_ = is_redo ? kTightMargin : kLazyMargin;
-    headroom_ = is_redo ? params_.redo_headroom : 0.0F;
-    is_always_careful_ = is_redo || params_.scales_first != 0;
+    is_redo_ = Config::kHasRedo && is_redo;
+    is_always_careful_ = is_redo_ || params_.scales_first != 0;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       reference_[r] = -ptx::kInfinity;
@@ -130,9 +132,11 @@ class OnlineSoftmax {
 
     // A second try costs several times what the maximum does, so stay careful where one is likely.
     careful_ = is_always_careful_ || next_may_cross_edge;
-    if (ptx::any_lane(jumped | are_wide(s, scale) | (largest_reference > kFillReference))) {
+    if (ptx::any_lane(is_redo_ | jumped | are_wide(s, scale) |
+                      (largest_reference > kFillReference))) {
       careful_ = true;
-      if (ptx::any_lane(largest_reference > kExtremeReference)) subtract_reference(s, scale, step);
+      if (is_redo_ || ptx::any_lane(largest_reference > kExtremeReference))
+        subtract_reference(s, scale, step);
     }
     return step;
   }
@@ -176,7 +180,7 @@ class OnlineSoftmax {
     for (int step = 1; step < Layout::kLanesPerRow; step *= 2) {
       sum += __shfl_xor_sync(ptx::kAllLanes, sum, step);
     }
-    return {reference_[r], sum};
+    return {reference_[r], sum, headroom()};
   }
 
   // Of this lane's values from kBegin on. Four chains keep the dependent instructions short.
@@ -198,15 +202,17 @@ class OnlineSoftmax {
   }
 
  private:
-  // How far P may pass 1 in a careful tile, as a base-4 logarithm. redo_headroom allows for the
-  // first.
-  static constexpr float kTightMargin = 4.0F;
-  static constexpr float kLazyMargin = kRangeBits > 32 ? kRangeBits / 4.0F : kTightMargin;
+  // How far P may pass 1 in a careful tile, as a base-4 logarithm.
+  static constexpr float kLazyMargin = kRangeBits > 32 ? kRangeBits / 4.0F : 4.0F;
   // A reference of this size may come from nothing but a mask's finite fill.
   static constexpr float kFillReference = 0x1p10F;
   // Beyond this the rounding of m matters to a fused multiply-add, and 2m may overflow. It covers
   // m = -inf too, which means that the row has met no key yet.
   static constexpr float kExtremeReference = 0x1p14F;
+
+  __device__ __forceinline__ float headroom() const {
+    return is_redo_ ? params_.redo_headroom : 0.0F;
+  }
 
   static __device__ __forceinline__ float lane_sum(const Step& step, int r) {
     return step.sum[r].x + step.sum[r].y;
@@ -229,8 +235,8 @@ class OnlineSoftmax {
   // sets `factor` to what the row's O must be multiplied by.
   __device__ __forceinline__ bool move_reference(int r, float maximum, float& factor) {
     const float old = reference_[r];
-    const float wanted = largest_in_row(Config::kHasRedo ? maximum + headroom_ : maximum);
-    const bool moves = wanted - old > margin_;
+    const float wanted = largest_in_row(maximum);
+    const bool moves = wanted - old > (is_redo_ ? 0.0F : kLazyMargin);
     reference_[r] = moves ? wanted : old;
     factor = moves ? ptx::ex2(2 * (old - wanted)) : 1.0F;
     sum_[r] *= factor;
@@ -255,11 +261,11 @@ class OnlineSoftmax {
     }
     step.multiplier = 2.0F;
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) step.offset[r] = 0.0F;
+    for (int r = 0; r < kRows; ++r) step.offset[r] = is_redo_ ? -params_.redo_headroom : 0.0F;
   }
 
   const AttentionParams& params_;
-  float margin_, headroom_;
+  bool is_redo_;
   bool is_always_careful_;
   bool careful_;
   float reference_[kRows];

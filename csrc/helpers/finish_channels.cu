@@ -5,16 +5,22 @@
 #include "ptx/sync.cuh"
 
 namespace b200_attn {
+namespace {
+
+// e4m3's error is a share of a value's size, and a row may weigh any few of the values. So V loses
+// only as much of its mean as leaves each value no further from zero than it was. That is nothing,
+// unless they all have one sign.
+__device__ __forceinline__ float safe_centre(float mean, const ChannelRange& range) {
+  return fmaxf(fminf(mean, 2 * fmaxf(range.lowest, 0.0F)), 2 * fminf(range.highest, 0.0F));
+}
+
+}  // namespace
 
 extern "C" __global__ void __launch_bounds__(kEightBitHeadDim)
     finish_channels(const __grid_constant__ ChannelParams params) {
   // That of a constant channel. Its inverse is finite.
   constexpr float kSmallestScale = 0x1p-126F;
   constexpr float kPerStep = 1 / Element<DataType::kE4m3>::kLargest;
-  // Of a channel's largest magnitude. 16-bit values lie on a grid, so they round with a bias, which
-  // cancels between the two signs unless they are shifted. Values with such a mean average to
-  // almost nothing, and the bias would be most of the output's error.
-  constexpr float kNegligibleMean = 1.0F / 16;
   const int64_t first = int64_t{blockIdx.x} * kEightBitHeadDim;
   const ChannelRange* ranges = ptx::global_pointer<const ChannelRange>(params.ranges_address) +
                                first * params.runs.value + threadIdx.x;
@@ -34,9 +40,8 @@ extern "C" __global__ void __launch_bounds__(kEightBitHeadDim)
     // Any mean is right, and the clamp makes that of a constant channel exact.
     const float mean = all.sum * ptx::rcp(all.keys) * (1 / ChannelRange::kSumScale);
     const bool is_value = static_cast<int>(blockIdx.x) >= params.k_heads;
-    if (!is_value || fabsf(mean) > kNegligibleMean * fmaxf(all.highest, -all.lowest)) {
-      channel.mean = fminf(fmaxf(mean, all.lowest), all.highest);
-    }
+    channel.mean = fminf(fmaxf(mean, all.lowest), all.highest);
+    if (is_value) channel.mean = safe_centre(channel.mean, all);
     const float centre = channel.mean * kPerStep;
     channel.scale = fmaxf(fmaxf(all.highest * kPerStep - centre, centre - all.lowest * kPerStep),
                           kSmallestScale);

@@ -3,12 +3,8 @@
 namespace b200_attn::host {
 namespace {
 
-// How far above a row's maximum a redo sets its reference, as a base-4 logarithm. It leaves room
-// for the lazy rescale's 2^8, for a sum over every key, and for one more doubling.
-float redo_headroom(int64_t kv_len) {
-  const uint32_t bits = 8 + ceil_log2(kv_len) + 1;
-  return static_cast<float>(bits) / 2;
-}
+// How many bits a redo's largest P lies below 1: room for a sum over every key, and for rounding.
+float redo_headroom(int64_t kv_len) { return static_cast<float>(ceil_log2(kv_len) + 1); }
 
 // Turns the batch of a packed tensor's map into the windows that `Sequence` describes.
 TensorMapArgs in_windows(TensorMapArgs map) {

@@ -304,9 +304,7 @@ Problem make_problem(const Call& call, const TensorInfo& out, uint64_t lse_addre
     problem.block_mask = block_mask_view(*call.blocks, problem);
   }
   if (problem.is_masked() && indexed_tiles(problem).count() > kMaxMaskTiles) {
-    throw std::invalid_argument(std::string(call.blocks ? "block_mask" : "attn_mask") +
-                                " is too large: it must cover fewer than 2^31 distinct tiles of "
-                                "128 x 128");
+    throw std::overflow_error("the masks cover 2^31 or more distinct tiles of 128 x 128");
   }
   if (call.packed) {
     problem.packing = {call.packed->q.sizes.back() - 1, offsets_into(problem.q_len, call.packed->q),

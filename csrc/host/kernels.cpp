@@ -22,6 +22,9 @@ struct Row {
 
 template <class Config>
 Row attention_row(std::string_view family, std::string_view name) {
+  static_assert(
+      (Config::kHeadDim & (Config::kHeadDim - 1)) == 0 && Config::kHeadDim % kMergeFeatures == 0,
+      "merge_splits finds a row and its features by a shift and a mask");
   Row row{family, {}};
   row.kernel.name = name;
   row.kernel.features = {Config::kOutputType, Config::kHeadDim, Config::kMasking, Config::kTuning,

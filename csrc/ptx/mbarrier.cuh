@@ -3,22 +3,15 @@
 
 #include <cstdint>
 
-#include "params.h"
 #include "ptx/sync.cuh"
-
-// The build defines this for each attention kernel.
-#ifndef B200_ATTN_TUNING
-#define B200_ATTN_TUNING Tuning::kDefault
-#endif
 
 namespace b200_attn::ptx {
 
 // Whose stores a wait must make visible.
 enum class Scope { kCta, kCluster };
 
-// A time limit costs three instructions, so the first try, which usually passes, has none.
 // clang-format off
-#define B200_ATTN_WAIT(scope, time_limit) asm volatile( \
+#define B200_ATTN_WAIT(scope) asm volatile( \
     "{\n" \
     ".reg .pred p;\n" \
     ".reg .b32 ticks, now;\n" \
@@ -26,7 +19,7 @@ enum class Scope { kCta, kCluster };
     "@p bra DONE;\n" \
     "mov.b32 ticks, 0;\n" \
     "RETRY:\n" \
-    "mbarrier.try_wait.parity" scope ".shared::cta.b64 p, [%0], %1" time_limit ";\n" \
+    "mbarrier.try_wait.parity" scope ".shared::cta.b64 p, [%0], %1;\n" \
     "@p bra DONE;\n" \
     "mov.u32 now, %%globaltimer_lo;\n" \
     "shr.u32 now, now, 24;\n" \
@@ -96,11 +89,9 @@ class alignas(8) Mbarrier {
   template <Scope kScope = Scope::kCta>
   __device__ __forceinline__ void wait(uint32_t parity) {
     if constexpr (kScope == Scope::kCluster) {
-      B200_ATTN_WAIT(".acquire.cluster", "");
-    } else if constexpr (B200_ATTN_TUNING == Tuning::kSleep) {
-      B200_ATTN_WAIT("", ", 1000000");  // nanoseconds, which is well within one tick
+      B200_ATTN_WAIT(".acquire.cluster");
     } else {
-      B200_ATTN_WAIT("", "");
+      B200_ATTN_WAIT("");
     }
   }
 

@@ -85,10 +85,10 @@ __device__ __forceinline__ void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// Lets the stream's next kernel start its set-up, then waits until the previous kernel is complete.
-// No global memory may be touched before this.
+// Waits until the stream's previous kernel is complete, then lets the next start its set-up. In the
+// other order, that one could start beside both. No global memory may be touched before this.
 __device__ __forceinline__ void follow_previous_kernel() {
-  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }
 
 // The compiler must have this value ready here.

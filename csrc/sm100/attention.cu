@@ -58,6 +58,12 @@ extern "C" __global__ void __launch_bounds__(Built::kThreads, 1)
     role.run();
     worker_sync<Built>();
   };
+  // Commits free the slots. None may outlive the CTA, and the ISA does not promise their order.
+  const auto load = [](auto loader) {
+    loader.run();
+    loader.await_readers();
+    worker_sync<Built>();
+  };
   if (warp < Built::kFirstCorrectionWarp) {
     ptx::setmaxnreg_inc<Built::kSoftmaxRegisters>();
     run(BuiltSoftmax(params, storage, tmem, warp));
@@ -66,17 +72,19 @@ extern "C" __global__ void __launch_bounds__(Built::kThreads, 1)
     run(CorrectionWarp<Built>(params, storage, tmem, warp));
   } else {
     ptx::setmaxnreg_dec<Built::kOtherRegisters>();
-    if (warp == Built::kMmaWarp) {
+    // The MMA warp comes last. If a pair's last instruction with a .cta_group is a TMA load, ptxas
+    // 13.0 does not mark the kernel as a pair's. The build checks the mark.
+    if (warp == Built::kKeyValueLoaderWarp) {
+      load(KeyValueLoader<Built, Shared, Loads::kBoth>(params, storage));
+    } else if (warp == Built::kQueryLoaderWarp) {
+      load(QueryLoader<Built, Shared>(params, storage));
+    } else if (warp != Built::kMmaWarp) {
+      run(Scheduler<Built>(params, storage.queue));
+    } else {
       if (issues_mmas) MmaIssuer<Built>(params, storage, tmem).run();
       worker_sync<Built>();
       ptx::tcgen05_fence_after_thread_sync();
       ptx::tcgen05_dealloc<TensorMemory::kCols, kCtas>(tmem.base());
-    } else if (warp == Built::kKeyValueLoaderWarp) {
-      run(KeyValueLoader<Built, Shared, Loads::kBoth>(params, storage));
-    } else if (warp == Built::kQueryLoaderWarp) {
-      run(QueryLoader<Built, Shared>(params, storage));
-    } else {
-      run(Scheduler<Built>(params, storage.queue));
     }
   }
 }

@@ -52,7 +52,7 @@ struct Config : Variant, Shape {
 
   // The stages are two query tiles over the same key tiles, or one over alternate key tiles.
   static constexpr bool kSharesQuery =
-      Variant::kMasking == Masking::kSparse || Variant::kTuning == Tuning::kNarrow;
+      Variant::kMasking == Masking::kSparse || includes(Variant::kTuning, Tuning::kNarrow);
   static constexpr int kQueryTiles = kSharesQuery ? 1 : kStages;  // for each CTA
   static constexpr int kQuerySlots = kQueryTiles;
   static B200_ATTN_HOST_DEVICE constexpr int query_tile_of(int stage) {
@@ -63,7 +63,7 @@ struct Config : Variant, Shape {
   }
 
   // Two CTAs may share each MMA. Each then has its own query tiles, and half of each key tile.
-  static constexpr bool kPairsMmas = Variant::kTuning == Tuning::kPairs;
+  static constexpr bool kPairsMmas = includes(Variant::kTuning, Tuning::kPairs);
   static constexpr int kMaxCluster = kPairsMmas ? 2 : 1;
   static_assert(!kPairsMmas || (kHeadDim == 128 && !Variant::kMasked));
 
@@ -101,11 +101,14 @@ struct Config : Variant, Shape {
   // freely.
   static constexpr bool kKeepsOrder = kHeadDim == 128;
 
+  // The stages' warps share the exponential units. Paced, they take turns, as cuDNN's do.
+  static constexpr bool kIsPaced = includes(Variant::kTuning, Tuning::kPaced);
+
   // FlashAttention-4's shares by default: 24 of 128 columns, or 16 at head size 64, or none on
   // sm_103. None is in the first or last 32, whose latency the tensor cores wait for.
   static B200_ATTN_HOST_DEVICE constexpr bool uses_polynomial(int value) {
-    constexpr int kUsualOfSixteen = kIsSm103 ? 0 : (kHeadDim == 128 ? 6 : 4);
-    constexpr int kOfSixteen = kUsualOfSixteen + (Variant::kTuning == Tuning::kPolynomial ? 4 : 0);
+    if (includes(Variant::kTuning, Tuning::kPolynomial)) return value % 16 >= 12;  // as in cuDNN
+    constexpr int kOfSixteen = kIsSm103 ? 0 : (kHeadDim == 128 ? 6 : 4);
     return value >= 32 && value < 96 && value % 16 >= 16 - kOfSixteen;
   }
 };

@@ -140,7 +140,8 @@ class CorrectionWarp {
     for (int stage = 0; stage < Config::kStages; ++stage) {
       weights[stage] = shares[stage] * inverse_of(sum) * inverse_of(sums[stage]);
     }
-    store_row_total(params_, work, stage_row(), reference, largest + ptx::lg2(sum));
+    const float headroom = Config::kHasRedo && work.is_redo() ? params_.redo_headroom : 0.0F;
+    store_row_total(params_, work, stage_row(), reference, largest + ptx::lg2(sum) + headroom);
     __syncwarp();
   }
 

@@ -24,10 +24,10 @@ class FollowingReference {
   __device__ __forceinline__ float value() const { return reference_; }
 
  private:
-  // With these, a tile's largest score lies within 5 bits of the reference, and most tiles move
-  // none.
-  static constexpr float kHeadroomBits = 2.0F;
-  static constexpr float kSlackBits = 3.0F;
+  // A tile's largest score lies within the sum of these below the reference. PV waits for a rescale
+  // if any of 128 rows moves, so they are as wide as the limits on the error allow.
+  static constexpr float kHeadroomBits = 4.0F;
+  static constexpr float kSlackBits = 5.0F;
   // Keys more than 16 bits below this have no weight, however many there are.
   static constexpr float kDeepestBits = 16.0F;
 
@@ -101,6 +101,7 @@ class EightBitSoftmaxWarp : StageRows<Config> {
     }
 
     float sum = 0.0F;
+    ptx::hold_back(sum, params_.kv_len);  // or ptxas lifts the sum above the last store
 #pragma unroll
     for (const auto& chunk : words) {
       uint32_t halves[2] = {};  // each half adds up 16 values, and so stays within fp16's range

@@ -155,7 +155,6 @@ class MmaIssuer {
     in_one_lane([&] {
       multiply_keys<Config::kEarlyKeys, kKeyTile>(stage, v, true);
       if (is_last_user(stage, kSharesKeys)) commit(storage_.kv_ring.empty[v.slot()]);
-      // Last, as nobody waits for the final empty slots, and no commit may outlive the CTA.
       if (ends_item) commit(barriers.o_full);
     });
   }

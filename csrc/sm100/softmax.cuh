@@ -1,6 +1,7 @@
 // A softmax warp: turns 32 rows of one stage's S into P, a row to a thread.
 #pragma once
 
+#include "common/baton.cuh"
 #include "common/softmax.cuh"
 #include "sm100/output.cuh"
 #include "sm100/stage_rows.cuh"
@@ -22,6 +23,7 @@ class SoftmaxWarp : StageRows<Config> {
   __device__ __forceinline__ void run() {
     Softmax softmax(params_);
     WorkReader works(storage_.queue);
+    if constexpr (Config::kIsPaced) baton().open();
     for (Work work; works.take(work);) {
       Walk walk;
       walk.start(params_, work, stage_);
@@ -33,6 +35,7 @@ class SoftmaxWarp : StageRows<Config> {
       } while (walk.next());
       finish_item(work, softmax.total(0));
     }
+    if constexpr (Config::kIsPaced) baton().close();
   }
 
  private:
@@ -58,6 +61,7 @@ class SoftmaxWarp : StageRows<Config> {
     // With no maximum to take, the first exponentials start as soon as the first scores arrive.
     if (!is_careful) {
       send_factor(1.0F);
+      take_turn();
       if (store_probabilities<true>(softmax, s, softmax.plain_step(scale))) return;
     }
 
@@ -67,8 +71,9 @@ class SoftmaxWarp : StageRows<Config> {
     if (!is_careful) {
       // The correction warps have been told to leave O alone, and PV waits for this warp too.
       rescale_o<Config::kHeadDim, 16>(tmem_, stage_, step.factor[0]);
-    } else if (has_o) {
-      send_factor(step.factor[0]);
+    } else {
+      if (has_o) send_factor(step.factor[0]);
+      take_turn();
     }
     store_probabilities<false>(softmax, s, step);
   }
@@ -93,6 +98,7 @@ class SoftmaxWarp : StageRows<Config> {
         ptx::tcgen05_wait_st();
         if (is_out_of_range) return false;
         release_to_mma<Config>(barriers().p_early);
+        if constexpr (Config::kIsPaced) baton().pass();
         keep_order(step);
       }
     }
@@ -100,6 +106,14 @@ class SoftmaxWarp : StageRows<Config> {
     release_to_mma<Config>(barriers().p_full);
     softmax.end_tile(step);
     return true;
+  }
+
+  // A turn lasts from a tile's first exponential until PV may start.
+  __device__ __forceinline__ Baton<Config::kStages> baton() const {
+    return Baton<Config::kStages>(stage_);
+  }
+  __device__ __forceinline__ void take_turn() const {
+    if constexpr (Config::kIsPaced) baton().take();
   }
 
   static __device__ __forceinline__ bool exceeds_range(const float (&s)[kKeyTile],

@@ -56,8 +56,9 @@ class StageRows {
     } else {
       totals[0][stage_row()] = inverse_of(total.sum);
       barriers().totals_full.arrive_for_warp();
-      store_row_total(params_, work, cta_row<Config>(params_) + stage_ * kQueryTile + stage_row(),
-                      total.reference, ptx::lg2(total.sum));
+      const int row = warp_ * Config::kWarpRows + ptx::fresh_lane_index();
+      store_row_total(params_, work, cta_row<Config>(params_) + row, total.reference,
+                      total.log2_sum());
     }
     __syncwarp();
   }

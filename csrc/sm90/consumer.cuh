@@ -1,6 +1,7 @@
 // A consumer warpgroup: both matrix products and the softmax for 64 query rows.
 #pragma once
 
+#include "common/baton.cuh"
 #include "common/mask.cuh"
 #include "common/softmax.cuh"
 #include "common/tile_walk.cuh"

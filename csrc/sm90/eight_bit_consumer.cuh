@@ -139,9 +139,9 @@ class EightBitConsumer {
     finish_pv(pv, slots);
     rows.add(pv);
 
-    Epilogue<Config> finished(params_, warp_, work, rows);
-    finished.dequantise(params_, rows.o);
-    finished.store(params_, storage_, warp_, rows.o);
+    const Epilogue<Config> finished(params_, warp_, work, rows);
+    rows.dequantise(params_, work);
+    finished.template store</*kDivides=*/false>(params_, storage_, warp_, rows.o);
   }
 
   __device__ __forceinline__ Slots wait_for_keys(Walk& walk) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "common/cluster.cuh"
-#include "common/eight_bit.cuh"
 #include "common/results.cuh"
 #include "ptx/shared.cuh"
 #include "sm90/storage.cuh"
@@ -38,27 +37,14 @@ class Epilogue {
     if (const int r = lane % Layout::kLanesPerRow; r < Layout::kRows) {
       const int row = first_row(params, warp) + Layout::first_row(lane) + r * Layout::kRowStep;
       const RowTotal total = r == 0 ? totals[0] : totals[1];
-      store_row_total(params, work, row, total.reference, ptx::lg2(total.sum));
+      store_row_total(params, work, row, total.reference, total.log2_sum());
     }
     __syncwarp();
   }
 
-  // For an 8-bit kernel: turns O into the output, which store() then leaves as it is.
-  __device__ __forceinline__ void dequantise(const AttentionParams& params, float (&o)[kValues]) {
-    const ChannelPair* channels =
-        value_channels(params, work_) + Layout::first_col(ptx::fresh_lane_index()) / 2;
-    const float inverse[] = {inverse_of(sums_[0]), inverse_of(sums_[1])};
-#pragma unroll
-    for (int i = 0; i < kValues; i += 2) {
-      o[i] *= inverse[Layout::row(i)];
-      o[i + 1] *= inverse[Layout::row(i)];
-      const ChannelPair pair = channels[Layout::col(i) / 2];
-      pair.restore(o[i], o[i + 1]);
-    }
-    for (float& sum : sums_) sum = sum == 0.0F ? 0.0F : 1.0F;
-  }
-
-  // Returns whether this lane has seen an overflow.
+  // Returns whether this lane has seen an overflow. With `kDivides` false, `o` is the output
+  // already.
+  template <bool kDivides = true>
   __device__ __forceinline__ bool store(const AttentionParams& params, Storage<Config>& storage,
                                         int warp, const float (&o)[kValues]) const {
     const int warp_row = first_row(params, warp);
@@ -69,17 +55,17 @@ class Epilogue {
       WarpStore::wait_until_reusable(Config::kHasRedo && work_.is_redo());
       bool is_unusual = ptx::any_lane(sums_[0] == 0.0F || sums_[1] == 0.0F);
       if (!is_unusual) {
-        overflowed = normalise<false>(o, out);
+        overflowed = normalise<kDivides, false>(o, out);
         write_tile<ptx::pack_finite<Config::kOutputType>>(storage.out, warp, out);
         is_unusual = ptx::any_lane(overflowed);
       }
       if (is_unusual) {
-        overflowed = normalise<true>(o, out);
+        overflowed = normalise<kDivides, true>(o, out);
         write_tile<pack_output<Config::kOutputType>>(storage.out, warp, out);
       }
       WarpStore::send(params, work_, warp_row, storage.out, warp * Config::kWarpRows);
     } else {
-      overflowed = normalise<true>(o, out);
+      overflowed = normalise<kDivides, true>(o, out);
       store_partial(params, warp_row + Layout::first_row(ptx::fresh_lane_index()), out);
     }
     return overflowed;
@@ -92,7 +78,7 @@ class Epilogue {
   }
 
   // Returns whether anything has overflowed.
-  template <bool kMayLackKeys>
+  template <bool kDivides, bool kMayLackKeys>
   __device__ __forceinline__ bool normalise(const float (&o)[kValues],
                                             float (&out)[kValues]) const {
     const float inverse[] = {inverse_of(sums_[0]), inverse_of(sums_[1])};
@@ -100,7 +86,7 @@ class Epilogue {
     for (int i = 0; i < kValues; ++i) {
       // A row with no keys gives zeros even if a tile that it shares with others has a NaN in V.
       const bool no_keys = kMayLackKeys && sums_[Layout::row(i)] == 0.0F;
-      out[i] = no_keys ? 0.0F : o[i] * inverse[Layout::row(i)];
+      out[i] = no_keys ? 0.0F : (kDivides ? o[i] * inverse[Layout::row(i)] : o[i]);
     }
     OverflowProbe probes[Layout::kRows];
 #pragma unroll

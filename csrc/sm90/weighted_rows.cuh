@@ -48,6 +48,20 @@ class WeightedRows {
     return eight_bit_total(references_[r], sums_[r], scales_[r]);
   }
 
+  // Turns O into the output.
+  __device__ __forceinline__ void dequantise(const AttentionParams& params, const Item& item) {
+    const ChannelPair* channels =
+        value_channels(params, item) + Layout::first_col(ptx::fresh_lane_index()) / 2;
+    const float inverse[] = {inverse_of(sums_[0]), inverse_of(sums_[1])};
+#pragma unroll
+    for (int i = 0; i < kValues; i += 2) {
+      o[i] *= inverse[Layout::row(i)];
+      o[i + 1] *= inverse[Layout::row(i)];
+      const ChannelPair pair = channels[Layout::col(i) / 2];
+      pair.restore(o[i], o[i + 1]);
+    }
+  }
+
   float o[kValues] = {};
 
  private:

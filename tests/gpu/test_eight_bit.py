@@ -89,6 +89,10 @@ def test_large_means_cost_no_precision():
     checks.check_that_large_means_cost_no_precision(run, TO_SHIFT.build("cuda"))
 
 
+def test_one_sign_is_not_enough_to_centre():
+    checks.check_that_one_sign_is_not_enough_to_centre(run, TO_SHIFT.build("cuda"))
+
+
 def test_opposite_values_cancel():
     checks.check_that_opposite_values_cancel(run, TO_CANCEL_IN.build("cuda"))
 
@@ -106,6 +110,15 @@ def test_the_error_at_the_length_of_a_video(kind, dtype, record_property):
     error = checks.error_in_per_cent(out[:, :, rows], expected)
     limit = checks.error_limit(kind, sample, expected)
     record_property("figure", f"8 bits, {kind}, {dtype}: {error:.2f}% of at most {limit:.2f}%")
+    assert error <= limit
+
+
+@pytest.mark.parametrize("offset", [10, 100])
+def test_another_clip_s_values_do_not_spoil_a_row(offset, record_property):
+    length = checks.RECORDED_LENGTH
+    clips = eight_bit_inputs.draw("normal", length, length, heads=2, device="cuda")
+    error, limit = checks.error_beside_another_clip(run, clips, offset)
+    record_property("figure", f"8 bits, a clip + {offset}: {error:.2f}% of at most {limit:.2f}%")
     assert error <= limit
 
 

@@ -19,6 +19,7 @@ from b200_attn._kernels import table
 from build_support import backend, installed_torch
 from build_support.kernels import families, has_eight_bit_variants, kernels_of
 from build_support.manifest import ninja_file
+from build_support.marks import check_marks
 from build_support.pypi_compiler import CUDA_12, CUDA_13
 from build_support.reports import check_ptxas_reports
 from build_support.tools import find_tools
@@ -302,6 +303,19 @@ def test_a_slow_kernel_warns_or_fails(
     else:
         check_ptxas_reports([kernel])
     assert (report.strip() in capsys.readouterr().err) == warns
+
+
+@pytest.mark.parametrize(("name", "mark"), [("d128", b"\x01\x51"), ("d128_pairs", b"\x01\x52")])
+def test_a_blackwell_kernel_without_its_mark_fails_the_build(tmp_path, monkeypatch, name, mark):
+    (kernel,) = (each for each in kernels_of("100a") if each.name == f"attention_bf16_{name}")
+    ptx, cubin = ((ROOT / kernel.output(suffix)).read_bytes() for suffix in ("ptx", "cubin"))
+    monkeypatch.chdir(tmp_path)
+    write(kernel.output("ptx"), ptx.decode())
+    kernel.output("cubin").write_bytes(cubin)
+    check_marks([kernel])
+    kernel.output("cubin").write_bytes(cubin.replace(mark + bytes(2), b"\x01\x41" + bytes(2)))
+    with pytest.raises(CompileError, match="CTA_USED"):
+        check_marks([kernel])
 
 
 def test_a_wheel_has_no_kernel_that_is_only_for_tests():

@@ -56,8 +56,8 @@ def test_the_folder_is_the_users_cache(monkeypatch, variable, folder):
 def test_a_choice_holds_for_one_model_build_and_dtype(tuned, monkeypatch):
     other = replace(B200, name="NVIDIA B200 MIG 1g.23gb/2")
     assert (read(), read(other), read(dtype=torch.float16)) == ("pairs", "default", "default")
-    choice.store(other, BF16, TUNINGS["sleep"])
-    assert (read(), read(other)) == ("pairs", "sleep")
+    choice.store(other, BF16, TUNINGS["paced"])
+    assert (read(), read(other)) == ("pairs", "paced")
     monkeypatch.setattr(table, "build_digest", lambda: "another")
     assert read() == "default"
 
@@ -90,7 +90,7 @@ def test_a_write_that_fails_leaves_the_old_choice(tuned, monkeypatch):
 
     monkeypatch.setattr(os, "fsync", disk_is_full)
     with pytest.raises(OSError, match="No space"):
-        choice.store(B200, BF16, TUNINGS["sleep"])
+        choice.store(B200, BF16, TUNINGS["paced"])
     assert read() == "pairs"
     assert len(list(choice._folder().iterdir())) == 1
 
@@ -135,11 +135,11 @@ def test_a_graph_follows_the_choice_of_the_process_that_runs_it(tuned, monkeypat
     else:
         graph = torch.export.export(Attend(), tensors).module()
     graph(*tensors)
-    choice.store(B200, BF16, TUNINGS["sleep"])
+    choice.store(B200, BF16, TUNINGS["paced"])
     graph(*tensors)
     as_in_a_new_process(monkeypatch)
     graph(*tensors)
-    assert tuned.kernels == [PAIRS, PAIRS, f"{DEFAULT}_sleep"]
+    assert tuned.kernels == [PAIRS, PAIRS, f"{DEFAULT}_paced"]
 
 
 @pytest.mark.parametrize("wrong", [DEFAULT, PAIRS])

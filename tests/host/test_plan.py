@@ -304,6 +304,11 @@ def test_the_limits_of_packed_sequences(changes, message):
         replace(allowed, **changes).plan()
 
 
+def test_masks_of_too_many_tiles_are_beyond_the_limits_and_not_invalid():
+    with pytest.raises(OverflowError, match=r"2\^31 or more distinct tiles"):
+        Problem(GPUS[0], 1, 80, 756_000, 756_000, block_size=(1024, 1024)).plan()
+
+
 @pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("side", [64, 128, 256])
 def test_a_block_mask_for_each_head_of_a_video_needs_little_memory(gpu, side):

@@ -192,7 +192,7 @@ def test_on_a_whole_gpu_the_probes_choose_their_variant_and_every_helper(b200, a
         for_masks = {"classify_mask_tiles", "bound_scores", "index_tiles", "order_entries"}
         for_masks.add("choose_precision")
         unused = {"list_sequences", "reset_tickets"} if variant.features.masked else for_masks
-        if variant.features.tuning_name == "pairs":
+        if "pairs" in variant.features.tuning_name:
             unused = unused | {"list_sequences"}
         if variant.features.sparse:  # beside a block mask, no padding is left out
             unused = unused | {"bound_scores"}

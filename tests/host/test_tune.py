@@ -55,18 +55,18 @@ def rows(capsys):
 
 def test_the_fastest_candidate_is_stored(gpu, capsys):
     gpu.arch = 100
-    times = {"pairs": 0.9, "sleep": 0.8, "polynomial": 2.0}
+    times = {"pairs": 0.9, "paced": 0.8, "polynomial": 2.0}
     gpu.times = {f"attention_fp16_d128_{name}": each for name, each in times.items()}
     assert tune.tune(CPU, torch.float16, 1)
     report = rows(capsys)
-    assert report["sleep"] == "8.00 0 10.00 1.250x (1.250 to 1.250)"
+    assert report["paced"] == "8.00 0 10.00 1.250x (1.250 to 1.250)"
     assert [report[name].split()[0] for name in ("default", *times)] == [
         "10.00",
         "9.00",
         "8.00",
         "20.00",
     ]
-    assert (stored(torch.float16), stored()) == ("sleep", "default")
+    assert (stored(torch.float16), stored()) == ("paced", "default")
 
 
 def test_a_new_run_replaces_a_choice_that_no_longer_wins(gpu):

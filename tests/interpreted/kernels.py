@@ -49,7 +49,7 @@ def aimed_at(kernel, inputs):
     """The call, changed as little as it takes for the plan to choose this kernel, or None."""
     if takes(inputs, kernel):
         return inputs
-    if kernel.tuning == "pairs":
+    if "pairs" in kernel.tuning:
         inputs = _with_rows_for_another_cta(inputs)
     elif kernel.masking is table.Masking.SPARSE and inputs.attn_mask is not None:
         inputs = replace(inputs, block_mask=torch.ones(1, 1, dtype=torch.bool))

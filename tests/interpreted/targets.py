@@ -54,7 +54,7 @@ TARGETS = [
         100, BF16_128, workloads.three_items, protocol.PAIR_PROTOCOL, "_pairs", item_rows=512
     ),
     attention(100, BF16_128, workloads.short_items, work.SCHEDULER + work.MAIL, "_pairs"),
-    attention(100, BF16_128, workloads.three_items, protocol.SLEEP, "_sleep", item_rows=256),
+    attention(100, BF16_128, workloads.three_items, protocol.PACED, "_paced", item_rows=256),
     attention(100, FP16_128, workloads.peaks_and_a_drop, arithmetic.POLYNOMIAL, "_polynomial"),
     # The helpers have one source for all architectures.
     Target(100, "merge_splits", workloads.five_pieces, helpers.MERGE),

@@ -20,24 +20,26 @@ from tests.support.cases import MOSTLY_UNMASKED, Draw, ranges, shapes
 from tests.support.cases.case import BF16_128, FP16_128, TILE
 from tests.support.interpreter import plan_inputs
 
-_PAIRS = [kernel for kernel in ALTERNATIVES if kernel.tuning == "pairs"]
+_PAIRS = [kernel for kernel in ALTERNATIVES if "pairs" in kernel.tuning]
 
 
 def should_serve(kernel, inputs):
-    if kernel.tuning == "pairs" and (inputs.is_causal or inputs.cu_seq_q is not None):
+    if "pairs" in kernel.tuning and (inputs.is_causal or inputs.cu_seq_q is not None):
         return False
     return inputs.attn_mask is None
 
 
 # For each way to build an alternative, one in so many of the small cases and of the large ones. The
-# last three only drop the pairs, or change a wait or an exponential.
+# last five only drop the pairs, add a wait, or change an exponential.
 _SHARES = {
     ("pairs", "Blackwell"): (2, 2),
     ("narrow", "Blackwell"): (2, 3),
     ("narrow", "Hopper"): (2, 4),
     ("single", "Hopper"): (3, 4),
-    ("sleep", "Blackwell"): (4, None),
-    ("polynomial", "Blackwell"): (2, None),
+    ("paced", "Blackwell"): (4, None),
+    ("polynomial", "Blackwell"): (3, None),
+    ("pairs_paced", "Blackwell"): (8, None),
+    ("pairs_polynomial", "Blackwell"): (8, None),
 }
 
 
@@ -91,7 +93,12 @@ def moving_runs():
     """By default each call runs on sm_100a, in one type. Only bf16 has a redo."""
     sampled = {"ragged": BF16_128, "grouped": FP16_128, "redo": BF16_128, "split": FP16_128}
     for kind, kernel in product(_CALLS, _PAIRS):
-        yield run(kind, kernel, is_sampled=(kernel.arch, kernel.variant) == (100, sampled[kind]))
+        yield run(
+            kind,
+            kernel,
+            is_sampled=(kernel.arch, kernel.variant, kernel.tuning)
+            == (100, sampled[kind], "pairs"),
+        )
 
 
 @pytest.mark.parametrize(("kind", "kernel"), list(moving_runs()))

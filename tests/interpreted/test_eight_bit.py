@@ -121,5 +121,11 @@ def test_large_means_cost_no_precision(arch):
 
 
 @each_architecture
+def test_one_sign_is_not_enough_to_centre(arch):
+    inputs = TO_SHIFT.build("cpu")
+    checks.check_that_one_sign_is_not_enough_to_centre(runner(TO_SHIFT, arch), inputs)
+
+
+@each_architecture
 def test_opposite_values_cancel(arch):
     checks.check_that_opposite_values_cancel(runner(TO_CANCEL_IN, arch), TO_CANCEL_IN.build("cpu"))

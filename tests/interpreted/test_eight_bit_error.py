@@ -11,8 +11,14 @@ import pytest
 import torch
 
 from tests.interpreted import eight_bit, sampling
+from tests.ptx_interpreter import SCHEDULES
 from tests.support import eight_bit_inputs
-from tests.support.eight_bit_checks import RECORDED_LENGTH, RECORDED_SAGE_ERRORS, error_in_per_cent
+from tests.support.eight_bit_checks import (
+    RECORDED_LENGTH,
+    RECORDED_SAGE_ERRORS,
+    error_beside_another_clip,
+    error_in_per_cent,
+)
 from tests.support.oracle import oracle
 from tests.support.sage_model import sage_model
 
@@ -41,6 +47,29 @@ def test_the_error_is_within_its_limit(kind, length, dtype, arch, record_propert
     call = f"sm_{arch}a, {length} keys, {dtype}, {kind}"
     record_property("figure", f"8 bits, interpreted, {call}: {error:.2f}% of at most {limit:.2f}%")
     assert error <= limit
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("offset", [10, 100])
+def test_other_tokens_values_do_not_spoil_a_row_on_a_b200(offset, schedule):
+    run = partial(eight_bit.run, arch=100, sm_count=1, schedule=schedule)
+    error, limit = eight_bit.error_and_limit(run, f"unseen v + {offset}", 2048)
+    assert error <= limit
+    error, limit = error_beside_another_clip(
+        run, eight_bit_inputs.draw("normal", 256, 2048), offset
+    )
+    assert error <= limit
+
+
+def test_a_b200_seldom_rescales_normal_scores():
+    """It counts the rescales of each warp, so the tiles on which PV waits are no more than that."""
+    tiles, stores_of_p, stores_of_o = 64, 2, 4
+    counts = []
+    eight_bit.run(eight_bit_inputs.draw("normal", 256, 128 * tiles), 100, 1, counts=counts)
+    (attention,) = (each for each in counts if each.kernel.startswith("attention"))
+    stage_tiles = 2 * tiles
+    rescales = (attention.total(r"tcgen05\.st") - 4 * stage_tiles * stores_of_p) / stores_of_o
+    assert 0 <= rescales <= stage_tiles / 4
 
 
 @pytest.mark.parametrize(

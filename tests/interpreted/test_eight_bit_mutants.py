@@ -49,6 +49,7 @@ _NAN = on(_PLAIN, checks.check_that_it_reaches_the_output, math.nan)
 _NAN_IN_A_BLOCK = on("blocks_grouped", checks.check_that_it_stays_in_its_blocks)
 _CONSTANTS = on(_PLAIN, checks.check_that_constant_channels_are_exact)
 _LARGE_MEANS = on(TO_SHIFT, checks.check_that_large_means_cost_no_precision)
+_ONE_SIGN = on(TO_SHIFT, checks.check_that_one_sign_is_not_enough_to_centre)
 _OPPOSITES = on(TO_CANCEL_IN, checks.check_that_opposite_values_cancel)
 
 # The architecture, the kernel, its fault, and the check that must fail.
@@ -57,6 +58,8 @@ _GUARDS = [
     (90, "measure_channels", faults.MASKS_IGNORED, _DROPPED_BLOCKS),
     (90, "measure_channels", faults.NAN_IS_MEASURED, _NAN_IN_A_BLOCK),
     (90, "finish_channels", faults.EVERY_MEAN_TAKEN_OUT, _OPPOSITES),
+    (100, "finish_channels", faults.EVERY_MEAN_TAKEN_OUT, error_of("unseen v + 10", 2048)),
+    (100, "finish_channels", faults.EVERY_MEAN_TAKEN_OUT, _ONE_SIGN),
     (90, "finish_channels", faults.FIRST_VALUES_COUNT_AS_KEYS, _OPPOSITES),
     (90, "finish_channels", faults.NO_MEAN_TAKEN_OUT, _LARGE_MEANS),
     (90, "finish_channels", faults.CHANNEL_SCALE_OF_ZERO, result_of("all_zeros")),

@@ -136,7 +136,7 @@ def test_random_on_an_alternative(example, kernel):
     seed = seed_of(example, str(kernel))
     choices, draw = random.Random(seed), Draw(kernel.variant, "cpu", seed)
     inputs = random_inputs(choices, draw)
-    if kernel.tuning == "pairs":
+    if "pairs" in kernel.tuning:
         inputs = replace(inputs, is_causal=False)
     elif choices.random() < 0.3:
         inputs = cut_into_sequences(choices, draw, inputs)

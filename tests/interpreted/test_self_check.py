@@ -53,7 +53,7 @@ def test_the_self_check_passes_and_reaches_the_rare_paths(monkeypatch, kernel):
     monkeypatch.setattr(_C, "forward", interpret)
     results = list(map(probes.run, probes.probes(torch.device("cpu"), features)))
     assert all(result.passed for result in results), results
-    if table.TUNING_NAMES[tuning] == "pairs":
+    if "pairs" in table.TUNING_NAMES[tuning]:
         assert kernels > {"merge_splits"}
     elif masking is table.Masking.NONE:
         assert kernels > {"merge_splits", "list_sequences"}

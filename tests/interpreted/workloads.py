@@ -28,7 +28,7 @@ from tests.support.oracle import Inputs
 
 
 def worker_sms(kernel):
-    return 2 if kernel.tuning == "pairs" or (kernel.arch == 90 and kernel.tuning != "single") else 1
+    return 2 if "pairs" in kernel.tuning or (kernel.arch == 90 and kernel.tuning != "single") else 1
 
 
 def three_items(kernel, item_rows):
@@ -63,7 +63,7 @@ def short_items(kernel):
     The rows that overflow lie in the first or in the second CTA of a pair. The last item has no
     successor, and so is finished by other code.
     """
-    half = 2 * TILE if kernel.tuning == "pairs" else TILE
+    half = 2 * TILE if "pairs" in kernel.tuning else TILE
     inputs = steered(Draw(kernel.variant, "cpu"), q_len=2 * half, kv_len=2 * TILE, heads=10)
     inputs.key[:, :, :TILE, 0] = 1
     for head, row in ((1, 7), (4, half + 7), (9, half + 7)):

@@ -35,6 +35,7 @@ def structured(
     key = normal(1, kv_len) * tile_sizes + normal(1, 1)
     run_means = normal(2, math.ceil(kv_len / _RUN))[:, :, keys // _RUN]
     value = (normal(2, kv_len) + run_means + normal(2, 1) / 2) * sizes(2, 1)
+    value[..., 3::16] = value[..., 3::16].abs() + 0.25  # only a channel of one sign is centred
     tensors = (each.to(draw.dtype) for each in (query, key, value))
     return Inputs(*tensors, enable_gqa=len(set(heads)) > 1)
 

@@ -67,6 +67,20 @@ def error_limit(kind: str, inputs: Inputs, expected: Tensor) -> float:
     return limit_beside_sage(sage_error)
 
 
+def error_beside_another_clip(run: Run, clips: Inputs, offset: float) -> tuple[float, float]:
+    """The first half's error and its limit, under a block mask, if the other's values have a mean.
+
+    Sage takes no mask, so it is given that clip alone.
+    """
+    (q_len, kv_len), value = (each.size(2) // 2 for each in (clips.query, clips.key)), clips.value
+    value = torch.cat([value[:, :, :kv_len], value[:, :, kv_len:] + offset], dim=2)
+    kept = torch.eye(2, dtype=torch.bool, device=value.device)
+    out, _ = run(replace(clips, value=value, block_mask=kept, block_size=(q_len, kv_len)))
+    first = Inputs(clips.query[:, :, :128], clips.key[:, :, :kv_len], value[:, :, :kv_len])
+    expected = oracle(first).out
+    return error_in_per_cent(out[:, :, :128], expected), error_limit("clip", first, expected)
+
+
 def _garbage(like: Tensor) -> Tensor:
     """Rows of NaN, of either infinity, of the largest number, and of an ordinary one."""
     kinds = like.new_tensor([math.nan, math.inf, -math.inf, torch.finfo(like.dtype).max, 30])
@@ -164,4 +178,15 @@ def check_that_opposite_values_cancel(run: Run, inputs: Inputs) -> None:
     value = torch.cat([half, -half, half[:, :, :1]], dim=2)
     key = inputs.key.new_zeros(*inputs.key.shape[:2], *value.shape[2:])
     inputs = replace(inputs, key=key, value=value)
+    _assert_rows_close(run(inputs)[0], oracle(inputs).out)
+
+
+def check_that_one_sign_is_not_enough_to_centre(run: Run, inputs: Inputs) -> None:
+    """Every value has its channel's sign, but those that the rows see lie far from its mean."""
+    seen = inputs.key.size(2) // 2
+    query, key, value = inputs.query.clone(), inputs.key.clone(), inputs.value.abs() + 0.5
+    query[..., 0], key[:, :, :seen, 0], key[:, :, seen:, 0] = 16, 6, -6
+    value[:, :, seen:] += 1000
+    value[..., ::2] *= -1
+    inputs = Inputs(query, key, value)
     _assert_rows_close(run(inputs)[0], oracle(inputs).out)

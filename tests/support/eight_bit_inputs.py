@@ -77,6 +77,16 @@ def _value_outliers(normal: Inputs) -> Inputs:
     return replace(normal, value=value)
 
 
+def _unseen_offset(normal: Inputs, offset: float) -> Inputs:
+    """The last quarter of the keys is a cluster that no query weighs. Its values have a mean."""
+    query, key, value = normal.query.clone(), normal.key.clone(), normal.value.clone()
+    others = slice(key.size(2) * 3 // 4, None)
+    query[..., 0] = key[..., 0] = 10
+    key[:, :, others, 0] = -10
+    value[:, :, others] += offset
+    return Inputs(query, key, value)
+
+
 # Each turns standard normal inputs into its own kind.
 KINDS: dict[str, Callable[[Inputs], Inputs]] = {
     "normal": lambda normal: normal,
@@ -87,4 +97,6 @@ KINDS: dict[str, Callable[[Inputs], Inputs]] = {
     "tail, 1 peak": partial(_tail, peaks=1),
     "outliers in k": _key_outliers,
     "outliers in v": _value_outliers,
+    "unseen v + 10": partial(_unseen_offset, offset=10),
+    "unseen v + 100": partial(_unseen_offset, offset=100),
 }

@@ -36,13 +36,14 @@ NAN_IS_MEASURED = replaced(
     "nan_is_measured", rf"setp\.geu\.f32\s+(%\w+), %\w+, {INFINITY};", r"setp.ne.u32 \1, 0, 0;"
 )
 
-# In finish_channels, with kNegligibleMean and kSmallestScale.
-EVERY_MEAN_TAKEN_OUT = _constant("every_mean_taken_out", "0f3D800000", _ZERO)
-NO_MEAN_TAKEN_OUT = _constant("no_mean_taken_out", "0f3D800000", INFINITY)
-CHANNEL_SCALE_OF_ZERO = _constant("channel_scale_of_zero", "0f00800000", _ZERO)
-FIRST_VALUES_COUNT_AS_KEYS = replaced(
-    "first_values_count_as_keys", r"setp\.lt\.s32(?=(?:[^;]*;){2}\s*abs\.f32)", "setp.le.s32"
+# In finish_channels: the test that tells K from V, the bounds on V's centre, and kSmallestScale.
+_IS_KEY = r"setp\.lt\.s32(\s+%\w+)(, %\w+, %\w+;)(?=\s*max\.f32)"
+EVERY_MEAN_TAKEN_OUT = replaced("every_mean_taken_out", _IS_KEY, r"setp.eq.s32\1, 0, 0;")
+FIRST_VALUES_COUNT_AS_KEYS = replaced("first_values_count_as_keys", _IS_KEY, r"setp.le.s32\1\2")
+NO_MEAN_TAKEN_OUT = replaced(
+    "no_mean_taken_out", r"add\.f32(\s+%\w+), (%\w+), \2;", r"mov.b32\1, 0;"
 )
+CHANNEL_SCALE_OF_ZERO = _constant("channel_scale_of_zero", "0f00800000", _ZERO)
 
 # In quantise.
 NAN_SETS_NO_SCALE = replaced("nan_sets_no_scale", f"0f04800000, {INFINITY}", f"0f04800000, {_ZERO}")
@@ -65,7 +66,7 @@ VALUES_MEAN_NOT_ADDED = replaced(
 )
 # With Hopper's kLazyBits, and Blackwell's kSlackBits.
 REFERENCE_NEVER_RISES = _constant("reference_never_rises", "0f42400000", "0f70000000")
-REFERENCE_NEVER_FALLS = _constant("reference_never_falls", "0fC0400000", "0fFF800000")
+REFERENCE_NEVER_FALLS = _constant("reference_never_falls", "0fC0A00000", "0fFF800000")
 SUM_CARRIES_NO_NAN = replaced(
     "sum_carries_no_nan", rf"fma\.rn\.f32\s+(%\w+), %\w+, {_ZERO}, (%\w+);", r"mov.b32 \1, \2;"
 )

@@ -293,4 +293,8 @@ SINGLE = [
     ),
 ]
 
-SLEEP = only(BLACKWELL, "no_mbarrier_wait", "wrong_parity")
+PACED = [
+    dropped(
+        "bar_arrive", r"bar\.arrive", r"^\[named-barrier\]", deadlock("barrier"), required_reasons=0
+    )
+]

@@ -136,6 +136,28 @@ def values_near_the_limit(draw, kv_len=400):
     return Inputs(query, key, (fractions * torch.finfo(draw.dtype).max).to(draw.dtype))
 
 
+def faint_huge_values(draw):
+    """The other rows cause a redo. In the first, keys 110 bits down make up half of the result."""
+    inputs = jump(draw, -110, keys=slice(TILE), rows=0, kv_len=2 * TILE)
+    inputs.value[:, :, :TILE], inputs.value[:, :, TILE:] = 1e33, 1
+    return inputs
+
+
+def huge_values_under_a_fill(draw, kv_len=400):
+    """A redo's headroom is nothing beside such scores. Of a split, only some pieces are redone."""
+    query, key, value = draw.qkv(100, kv_len)
+    value[:, :, :400] = 1e37
+    fill = value.new_full((1, kv_len), torch.finfo(draw.dtype).min)
+    return Inputs(query.zero_(), key.zero_(), value, fill)
+
+
+def huge_masked_keys(draw):
+    """They share a tile with keys that count."""
+    query, key, value = draw.qkv(100, 400)
+    key[:, :, 150:], value[:, :, 150:] = 30_000, torch.finfo(draw.dtype).max
+    return Inputs(query, key, value, draw.arange(400)[None] < 150)
+
+
 def largest_values(draw, kv_len=400):
     """Under peaked rows. Where P is rounded up, the mean of these comes out above them."""
     query, key, value = draw.qkv(200, kv_len)
@@ -311,6 +333,12 @@ CASES: list[Case] = [
     *cases("values_1e-30", magnified, variants=BF16, v_size=1e-30),
     *cases("values_near_the_limit", values_near_the_limit, **_REDO),
     *cases("values_near_the_limit_split", values_near_the_limit, **_SPLIT_REDO),
+    *cases("faint_huge_values", faint_huge_values, **_BF16_REDO),
+    *cases("huge_values_under_a_fill", huge_values_under_a_fill, **_BF16_REDO),
+    *cases(
+        "huge_values_under_a_fill_split", huge_values_under_a_fill, variants=BF16, **_SPLIT_REDO
+    ),
+    *cases("huge_masked_keys", huge_masked_keys),
     *cases("largest_values", largest_values),
     *cases("largest_values_split", largest_values, **_SPLIT),
     *cases("largest_values_beside_infinity", largest_values_beside_infinity, variants=BF16),
