@@ -61,5 +61,5 @@ def kernels_of(arch: str, for_tests: bool = False) -> Iterator[Kernel]:
                 f"-DB200_ATTN_TUNING={tuning}",
             )
             yield Kernel(arch, name, f"csrc/{family}/attention.cu", defines)
-    for (name,) in table_rows("HELPER"):
-        yield Kernel(arch, name, f"csrc/helpers/{name}.cu")
+    for folder, name in table_rows("HELPER"):
+        yield Kernel(arch, name, f"csrc/{folder}/{name}.cu")

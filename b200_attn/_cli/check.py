@@ -15,9 +15,9 @@ from tqdm import tqdm
 import b200_attn
 from b200_attn import _scope
 from b200_attn._cli import child
-from b200_attn._kernels import choice, devices, table
+from b200_attn._kernels import devices, table, tuning_file
 from b200_attn._kernels.extension import _C
-from b200_attn._selfcheck import admission, load, probes, race
+from b200_attn._selfcheck import admission, probes, race, stress
 
 # The longest that a sound build may take, over SDPA's time. On an H200 it takes about 0.85. No
 # Blackwell GPU has been timed, and SDPA is stronger there, so that limit only catches the gross.
@@ -45,7 +45,7 @@ def environment(device: torch.device) -> str:
     }
     if not isinstance(gpu, str):
         facts["tuning"] = ", ".join(
-            f"{table.TUNING_NAMES[choice.preferred(gpu, dtype)]} for {table.dtype_name(dtype)}"
+            f"{table.TUNING_NAMES[tuning_file.preferred(gpu, dtype)]} for {table.dtype_name(dtype)}"
             for dtype in table.DTYPES
         )
     return "\n".join(f"{name:<10} {fact}" for name, fact in facts.items())
@@ -137,8 +137,8 @@ def _report(device: torch.device, variant: table.Features) -> Iterator[Line]:
     torch.cuda.reset_peak_memory_stats(device)
     start = time.perf_counter()
     yield from (_accuracy(probes.run(each)) for each in probes.probes(device, variant))
-    probe = load.probe(device, variant)
-    yield _accuracy(load.run(probe))
+    probe = stress.probe(device, variant)
+    yield _accuracy(stress.run(probe))
     limit = _time_limit(devices.supported_gpu(device).arch)
     if variant.precision == _scope.EXACT:
         yield _speed(race.against_sdpa(probe), limit, "`python -m b200_attn tune` may help")

@@ -14,8 +14,8 @@ import torch
 
 from b200_attn import _scope
 from b200_attn._cli import bench, child, timing
-from b200_attn._kernels import choice, devices, table
-from b200_attn._selfcheck import load, probes
+from b200_attn._kernels import devices, table, tuning_file
+from b200_attn._selfcheck import probes, stress
 
 SHAPE = bench.WAN
 ROUNDS = 5
@@ -106,12 +106,12 @@ def _try_candidate(
     probe = probes.Probe(name, inputs[0], inputs[1], inputs[2], tuning=variant.tuning)
     before = probes.call(probe)
     yield _time_beside_sdpa(lambda: probes.call(probe, with_lse=False), inputs)
-    yield load.run(probe, before)
+    yield stress.run(probe, before)
 
 
 def _self_check(device: torch.device, variant: table.Features) -> Iterator[probes.Result]:
     yield from map(probes.run, probes.probes(device, variant))
-    yield load.run(load.probe(device, variant))
+    yield stress.run(stress.probe(device, variant))
 
 
 def _try_fa4(device: torch.device, dtype: torch.dtype) -> Iterator[Timing]:
@@ -140,7 +140,7 @@ def _print_row(name: str, result: Timing | child.Failure, if_failed: str) -> Non
 
 
 def _store_the_winner(gpu: devices.Gpu, dtype: torch.dtype, timings: Mapping[int, Timing]) -> bool:
-    tuning, path = winner(timings), choice.path(gpu, dtype)
+    tuning, path = winner(timings), tuning_file.path(gpu, dtype)
     try:
         if tuning is None:
             print("No candidate passed, so none is chosen. Please report this.")
@@ -151,7 +151,7 @@ def _store_the_winner(gpu: devices.Gpu, dtype: torch.dtype, timings: Mapping[int
             print("No other candidate is clearly faster.")
         if timings[tuning].speed_up < 1:
             print("SDPA is faster still.")
-        choice.store(gpu, dtype, tuning)
+        tuning_file.store(gpu, dtype, tuning)
     except OSError as error:
         print(f"{path} cannot be written, so nothing changes: {error}")
         print("Set XDG_CACHE_HOME to a folder that can, here and where the model runs.")

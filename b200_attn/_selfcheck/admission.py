@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 
 from b200_attn import _scope, _warnings
-from b200_attn._kernels import choice, devices, table
+from b200_attn._kernels import devices, table, tuning_file
 from b200_attn._kernels.extension import _C
-from b200_attn._selfcheck import errors, load, probes, race
+from b200_attn._selfcheck import errors, probes, race, stress
 
 SWITCH = "B200_ATTN_SELF_CHECK"  # "0" for no GPU, "1" for every GPU, and otherwise for Blackwell
 FIRST_BLACKWELL = 100
@@ -44,7 +44,7 @@ class Admission:
         self.is_checked = False
         if not isinstance(gpu := devices.find_gpu(device), str):  # or the launch says what is wrong
             self._gpu = gpu
-            self.tunings = {dtype: choice.preferred(gpu, dtype) for dtype in table.DTYPES}
+            self.tunings = {dtype: tuning_file.preferred(gpu, dtype) for dtype in table.DTYPES}
             by_default = gpu.arch >= FIRST_BLACKWELL
             self.is_checked = {"0": False, "1": True}.get(os.environ.get(SWITCH, ""), by_default)
         self.clearances: dict[tuple[table.Needs, str], Clearance] = {}  # those that are final
@@ -169,8 +169,8 @@ def _reach_verdict(
 
 def _examine(device: torch.device, variant: table.Features, rival_tuning: int) -> _Verdict:
     # The largest call comes first, so that little time is lost where memory is short.
-    probe = load.probe(device, variant)
-    if not (result := load.run(probe)).passed:
+    probe = stress.probe(device, variant)
+    if not (result := stress.run(probe)).passed:
         return _Verdict(str(result))
     # No call of SDPA has a block mask, and so gets a sparse variant. No long one gets a narrow one.
     is_raced = variant.masking is not table.Masking.SPARSE and variant.tuning != table.NARROW

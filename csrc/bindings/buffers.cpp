@@ -190,7 +190,7 @@ Buffers prepare(Inputs& inputs, host::Call call, bool with_lse, const host::Devi
   buffers.copies += make_usable(inputs.value, call.value) ? 1 : 0;
   const host::Plan& plan = buffers.plan.emplace(host::make_plan(
       host::make_problem(call, out, address_of(buffers.lse)), buffers.choice, device.sm_count));
-  if (const size_t bytes = plan.workspace.bytes; bytes != 0) {
+  if (const size_t bytes = plan.workspace.bytes(); bytes != 0) {
     // PyTorch aligns CUDA memory to 512 bytes, which is more than the plan asks.
     buffers.workspace = new_empty(bytes, "dtype"_a = torch().uint8);
   }

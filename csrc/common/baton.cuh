@@ -2,7 +2,7 @@
 // other's products (FlashAttention-3's ping-pong).
 #pragma once
 
-#include "params.h"
+#include "base.h"
 #include "ptx/sync.cuh"
 
 namespace b200_attn {

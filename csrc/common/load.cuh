@@ -6,11 +6,11 @@
 #pragma once
 
 #include "common/cluster.cuh"
-#include "common/mask_entries.cuh"
 #include "common/pipeline.cuh"
-#include "common/staged_entries.cuh"
 #include "common/tile_walk.cuh"
 #include "common/work_queue.cuh"
+#include "masks/entries.cuh"
+#include "masks/staged_entries.cuh"
 #include "ptx/tma.cuh"
 
 namespace b200_attn {

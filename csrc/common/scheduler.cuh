@@ -102,7 +102,8 @@ class Scheduler {
     for (int pauses = 0; pauses <= kPausesBeforeStop;) {
       const WorkQueue::Position at = position.take();
       queue_.ring.wait_empty(at);
-      const Work work = choose_work(at, pauses == kPausesBeforeStop ? Order::kStop : Order::kPause);
+      const Work work =
+          choose_work(at, pauses == kPausesBeforeStop ? Command::kStop : Command::kPause);
       publish(at, work);
       pauses = work.has_piece() ? 0 : pauses + 1;
       if (work.has_piece()) {
@@ -120,15 +121,15 @@ class Scheduler {
   };
 
   // What is to go in a slot that every warp has freed.
-  __device__ __forceinline__ Work choose_work(WorkQueue::Position at, Order when_idle) {
+  __device__ __forceinline__ Work choose_work(WorkQueue::Position at, Command when_idle) {
     const Place place = find_place<Config>(params_);
     Facts facts{0, has_overflowed(at)};
     if (dealer_.needs_ticket() && place.rank == 0) facts.ticket = dealer_.draw_ticket(place.worker);
     if (place.cluster_size == 2) facts = share_with_peer(facts, at, place.rank ^ 1);
     if (dealer_.needs_ticket()) dealer_.accept_ticket(facts.ticket);
 
-    if (facts.overflowed) return {static_cast<Piece>(queue_.works[at.slot()]), Order::kRedo};
-    if (dealer_.has_piece()) return {dealer_.take_piece(), Order::kCompute};
+    if (facts.overflowed) return {static_cast<Piece>(queue_.works[at.slot()]), Command::kRedo};
+    if (dealer_.has_piece()) return {dealer_.take_piece(), Command::kCompute};
     return {{}, when_idle};
   }
 

@@ -1,4 +1,4 @@
-// Online softmax over the scores that one thread holds; mask.cuh explains Config::Scores.
+// Online softmax over the scores that one thread holds; edge.cuh explains Config::Scores.
 //
 // Each row has a reference m, and P = 4^(t - m), where t is the scaled and masked score in base-4
 // logarithms. Any m gives the same output as long as nothing overflows, since O and the row sum

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
+#include "base.h"
 #include "common/traits.h"
-#include "params.h"
 #include "ptx/sync.cuh"
 
 namespace b200_attn {

@@ -1,7 +1,7 @@
 // The type of each operand of a kernel, and what follows from it. Host code reads this too.
 #pragma once
 
-#include "params.h"
+#include "base.h"
 
 namespace b200_attn {
 
@@ -45,9 +45,10 @@ struct UniformOperands {
   static constexpr DataType kValueType = kType;
   static constexpr DataType kOutputType = kType;
   static constexpr DataType kBiasType = kType;  // of an attn_mask that is neither bool nor fp32
+  static constexpr bool kValuesAreTransposed = false;
 };
 
-// The operands of a kernel for which helpers/quantise.cu has prepared the caller's tensors.
+// The operands of a kernel for which eight_bit/quantise.cu has prepared the caller's tensors.
 template <DataType kType>
 struct EightBitOperands {
   static constexpr Precision kPrecision = Precision::kEightBit;
@@ -57,6 +58,7 @@ struct EightBitOperands {
   static constexpr DataType kValueType = DataType::kE4m3;
   static constexpr DataType kOutputType = kType;
   static constexpr DataType kBiasType = kType;
+  static constexpr bool kValuesAreTransposed = true;
 };
 
 using Bf16EightBit = EightBitOperands<DataType::kBf16>;

@@ -8,7 +8,7 @@
 
 namespace b200_attn {
 
-enum class Order : int {
+enum class Command : int {
   kCompute,
   kRedo,   // the piece has overflowed: compute it again, with careful tiles alone
   kPause,  // there is no piece for now, so finish those under way
@@ -16,10 +16,10 @@ enum class Order : int {
 };
 
 struct alignas(16) Work : Piece {
-  Order order;
+  Command command;
 
-  __device__ __forceinline__ bool has_piece() const { return order <= Order::kRedo; }
-  __device__ __forceinline__ bool is_redo() const { return order == Order::kRedo; }
+  __device__ __forceinline__ bool has_piece() const { return command <= Command::kRedo; }
+  __device__ __forceinline__ bool is_redo() const { return command == Command::kRedo; }
 };
 
 struct WorkQueue {
@@ -61,7 +61,7 @@ class WorkReader {
   // These return false when there is no more work. A borrowed piece must be given back.
   __device__ __forceinline__ bool borrow(Work& work) {
     while (!borrow_unless_paused(work)) {
-      if (work.order == Order::kStop) return false;
+      if (work.command == Command::kStop) return false;
     }
     return true;
   }

@@ -5,6 +5,7 @@
 // after the last make two more Sequences, which have no keys and so give zeros.
 #include <cassert>
 
+#include "helpers/params.h"
 #include "helpers/ranking.cuh"
 #include "helpers/tickets.cuh"
 

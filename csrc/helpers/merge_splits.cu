@@ -1,5 +1,6 @@
 // Joins the pieces of the items that were split along the keys, always in the same order.
 #include "common/results.cuh"
+#include "helpers/params.h"
 
 namespace b200_attn {
 namespace {

@@ -5,7 +5,7 @@
 // Each CTA places the elements of one octave, and each of its threads takes a run of adjacent ones.
 #pragma once
 
-#include "params.h"
+#include "base.h"
 #include "ptx/sync.cuh"
 
 namespace b200_attn {

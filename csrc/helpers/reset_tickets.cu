@@ -1,5 +1,6 @@
 // Sets the scheduler's counter to zero, for a call with no other kernel ahead of attention. The
 // counter lies in the call's own workspace, so streams and graph replays share nothing.
+#include "helpers/params.h"
 #include "helpers/tickets.cuh"
 
 namespace b200_attn {

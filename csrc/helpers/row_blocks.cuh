@@ -1,7 +1,7 @@
 // Reads the caller's Q, K or V, a block of rows at a time.
 #pragma once
 
-#include "params.h"
+#include "helpers/row_blocks.h"
 #include "ptx/sync.cuh"
 
 namespace b200_attn {

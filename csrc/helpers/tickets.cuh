@@ -1,7 +1,7 @@
 // The counter from which the attention kernel's workers draw their tickets.
 #pragma once
 
-#include "params.h"
+#include "base.h"
 #include "ptx/sync.cuh"
 
 namespace b200_attn {

@@ -75,7 +75,7 @@ Extents packed_strides(const Extents& sizes);
 // The op's fake has the same rule for symbolic sizes.
 Extents output_strides(const TensorInfo& query);
 
-// The problem of a checked call whose tensors are usable in place. Throws std::invalid_argument if
+// The problem of a checked call whose tensors are usable in place. Throws std::overflow_error if
 // its masks have too many tiles.
 Problem make_problem(const Call& call, const TensorInfo& out, uint64_t lse_address);
 

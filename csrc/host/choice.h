@@ -33,7 +33,8 @@ struct Demand {
 };
 
 // Whether 8 bits pay under a mask depends on how much it keeps, which only the GPU can see without
-// a wait. So such a call has a second attention kernel, and helpers/choose_precision.cu picks one.
+// a wait. So such a call has a second attention kernel, and eight_bit/choose_precision.cu picks
+// one.
 struct Fork {
   const Kernel* exact = nullptr;  // it has the 8-bit kernel's tiles, so the two share a schedule
   double least_density = 0;       // the share of the tiles from which 8 bits are taken

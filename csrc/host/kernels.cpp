@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "helpers/params.h"
 #include "sm100/config.h"
 #include "sm90/config.h"
 
@@ -56,7 +57,7 @@ std::vector<Kernel> read_table() {
 #define ATTENTION(family, name, ...) \
   rows.push_back(attention_row<family::Config<Variant<__VA_ARGS__>>>(#family, #name));
 #define FOR_TESTS ATTENTION
-#define HELPER(name) rows.push_back(helper_row(#name));
+#define HELPER(folder, name) rows.push_back(helper_row(#name));
 #include "variants.def"
 #undef HELPER
 #undef FOR_TESTS

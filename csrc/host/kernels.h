@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "params.h"
+#include "base.h"
 
 namespace b200_attn::host {
 
@@ -29,7 +29,7 @@ struct Geometry {
   int store_rows = 0;       // of the output, in one TMA store
   int mask_run = 0;         // adjacent mask entries that a thread reads at once
   int entry_rows = 0;       // of the mask, in one TMA load; 0 if it stages no entries
-  bool interleaves_keys = false;  // of quantised V: see helpers/quantise_values.cuh
+  bool interleaves_keys = false;  // of quantised V: see eight_bit/quantise_values.cuh
 };
 
 struct Kernel {

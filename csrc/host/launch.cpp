@@ -64,27 +64,27 @@ void Gpu::make_current() const {
   }
 }
 
-CUkernel Gpu::loaded(const Kernel& entry) {
+CUkernel Gpu::loaded(const Kernel& built) {
   const std::lock_guard lock(mutex_);
-  if (const auto found = kernels_.find(entry.index); found != kernels_.end()) {
+  if (const auto found = kernels_.find(built.index); found != kernels_.end()) {
     return found->second;
   }
   const Driver& api = driver();
   const RelaxedCaptureMode relaxed;
-  const char* const cubin = entry.cubin.data();
-  const std::string name(entry.name);
+  const char* const cubin = built.cubin.data();
+  const std::string name(built.name);
   CUlibrary library = nullptr;
   check(api.library_load_data(&library, cubin, nullptr, nullptr, 0, nullptr, nullptr, 0), "load",
         name);
   CUkernel kernel = nullptr;
   check(api.library_get_kernel(&kernel, library, name.c_str()), "find", name);
   check(api.kernel_set_attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                 entry.geometry.shared_bytes, kernel, handle_),
+                                 built.geometry.shared_bytes, kernel, handle_),
         "reserve shared memory for", name);
   // The driver loads lazily. Asking for the function makes it load now, in relaxed mode.
   CUfunction function = nullptr;
   check(api.kernel_get_function(&function, kernel), "load", name);
-  return kernels_[entry.index] = kernel;
+  return kernels_[built.index] = kernel;
 }
 
 void Gpu::launch(Launch& launch, CUstream stream) {

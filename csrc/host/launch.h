@@ -28,7 +28,7 @@ class Gpu {
   void launch(Launch& launch, CUstream stream);
 
  private:
-  CUkernel loaded(const Kernel& entry);
+  CUkernel loaded(const Kernel& built);
 
   CUdevice handle_ = 0;
   CUcontext primary_context_ = nullptr;

@@ -2,121 +2,141 @@
 
 #include <algorithm>
 
-#include "host/launch_builder.h"
 #include "host/schedule.h"
 
 namespace b200_attn::host {
 namespace {
 
-Workspace lay_out_workspace(const Problem& problem, const Schedule& schedule, int sm_count,
-                            const Choice& choice) {
-  constexpr int64_t kAlignment = 256;
-  Workspace workspace;
-  const auto add = [&](int64_t count, size_t bytes_each) {
-    const size_t offset = ceil_div(static_cast<int64_t>(workspace.bytes), kAlignment) * kAlignment;
-    workspace.bytes = offset + count * bytes_each;
-    return offset;
-  };
+// How many bits a redo's largest P lies below 1: room for a sum over every key, and for rounding.
+float redo_headroom(int64_t kv_len) { return static_cast<float>(ceil_log2(kv_len) + 1); }
 
-  if (schedule.entries > schedule.workers || choice.fork) {
-    workspace.tickets = add(1, sizeof(int32_t));
+TensorMapArgs tensor_map(size_t param_offset, const Problem& problem, const Operand& tensor,
+                         int box_rows) {
+  const auto [view, heads, rows, element_bytes] = tensor;
+  // A dimension of size 1 may have any stride, but TMA checks it all the same.
+  const auto stride_bytes = [&](int64_t size, int64_t stride) {
+    return static_cast<uint64_t>(size == 1 ? problem.head_dim : stride) * tensor.element_bytes;
+  };
+  TensorMapArgs map;
+  map.param_offset = param_offset;
+  map.element_bytes = element_bytes;
+  map.address = view.address;
+  map.sizes = {static_cast<uint64_t>(problem.head_dim), static_cast<uint64_t>(rows),
+               static_cast<uint64_t>(heads), static_cast<uint64_t>(problem.batch), 1};
+  map.stride_bytes = {stride_bytes(rows, view.row_stride), stride_bytes(heads, view.head_stride),
+                      stride_bytes(problem.batch, view.batch_stride), stride_bytes(1, 0)};
+  map.box = {static_cast<uint32_t>(kPanelRowBytes / element_bytes), static_cast<uint32_t>(box_rows),
+             1, 1, 1};
+  return problem.packing ? in_windows(map) : map;
+}
+
+AttentionParams attention_params(const Plan& plan, const Setting& setting, const Kernel& kernel) {
+  const Problem& p = setting.problem;
+  AttentionParams params{};
+  params.schedule = setting.schedule;
+  params.k_group = Divisor(to_int32(p.q_heads / p.k_heads));
+  params.v_group = Divisor(to_int32(p.q_heads / p.v_heads));
+  params.cluster_size = setting.cluster_size;
+  params.q_len = to_int32(p.q_len);
+  params.kv_len = to_int32(p.kv_len);
+  params.log_scale = log_scale_of(p.scale);
+  params.scales_first = p.scale > kSmallestDeferredScale ? 0 : 1;
+  params.redo_headroom = redo_headroom(p.kv_len);
+  params.lse = lse_view(p);
+  if (plan.masks) {
+    plan.masks->describe(setting, kernel.geometry, params);
   }
-  if (choice.fork) {
-    workspace.exact_tickets = add(1, sizeof(int32_t));
-    workspace.kept_tiles = add(indexed_tiles(problem).all_rows(), sizeof(int32_t));
+  if (plan.packed) {
+    plan.packed->describe(setting, params);
   }
-  if (schedule.split_items > 0) {
-    const int64_t shares = schedule.entries - schedule.whole_entries;
-    const int64_t rows = 2 * shares * schedule.item_rows;
-    workspace.partial_out = add(rows * problem.head_dim, sizeof(float));
-    workspace.partial_stats = add(rows, 2 * sizeof(float));
+  if (plan.splits) {
+    params.partials = plan.splits->partials(setting);
   }
-  if (problem.has_attn_mask()) {
-    workspace.tile_states = add(attn_mask_tiles(problem).count(), 1);
+  return params;
+}
+
+Launch attention(const Plan& plan, const Setting& setting, const Kernel& kernel,
+                 const Buffer& tickets) {
+  const Problem& p = setting.problem;
+  const Geometry& geometry = kernel.geometry;
+  AttentionParams params = attention_params(plan, setting, kernel);
+  params.dealing.tickets_address = setting.address_of(tickets);
+  Operands inputs{
+      {p.q, p.q_heads, p.q_len}, {p.k, p.k_heads, p.kv_len}, {p.v, p.v_heads, p.kv_len}};
+  if (plan.eight_bit && kernel.is_eight_bit()) {
+    params.scales = plan.eight_bit->scales(setting);
+    inputs = plan.eight_bit->operands(setting);
   }
-  if (may_leave_out_padding(problem)) {
-    workspace.norms = add(bounding_ctas(problem, sm_count), sizeof(SquaredNorms));
+  const auto& [q, k, v] = inputs;
+
+  const int ctas = setting.schedule.workers * setting.cluster_size;
+  Launch launch = make_launch(kernel, ctas, geometry.threads, params);
+  launch.cluster = setting.cluster_size;
+  // The CTAs of a pair each fetch half of the keys, but a paired MMA halves V by its features.
+  const int key_rows = kKeyTile / setting.cluster_size;
+  const int value_rows = geometry.pairs_mmas ? kKeyTile : key_rows;
+  launch.tensor_maps = {tensor_map(offsetof(AttentionParams, q_map), p, q, geometry.tile_rows),
+                        tensor_map(offsetof(AttentionParams, k_map), p, k, key_rows),
+                        tensor_map(offsetof(AttentionParams, v_map), p, v, value_rows),
+                        tensor_map(offsetof(AttentionParams, out_map), p,
+                                   {p.out, p.q_heads, p.q_len}, geometry.store_rows)};
+  if (params.entry_route == EntryRoute::kTiles) {
+    launch.tensor_maps.push_back(mask_map(p, geometry.entry_rows));
   }
-  if (problem.is_masked()) {
-    const MaskTiles tiles = indexed_tiles(problem);
-    workspace.tile_index = add(tiles.all_rows() * tiles.groups_in_row(), sizeof(TileGroup));
-  }
-  if (ordering_pays(problem, schedule)) {
-    workspace.order = add(schedule.entries, sizeof(int32_t));
-  }
-  if (problem.packing) {
-    workspace.sequences = add(listed_sequences(problem), sizeof(Sequence));
-  }
-  if (choice.attention->is_eight_bit()) {
-    const int64_t key_tiles = schedule.key_tiles.value;
-    const int64_t queries = problem.batch * problem.q_heads * problem.q_len;
-    const int64_t k_heads = problem.batch * problem.k_heads;
-    const int64_t v_heads = problem.batch * problem.v_heads;
-    const int64_t channels = (k_heads + v_heads) * kEightBitHeadDim;
-    const int64_t runs = ceil_div(key_tiles, measured_run_tiles(problem, sm_count));
-    workspace.channel_ranges = add(channels * runs, sizeof(ChannelRange));
-    workspace.channels = add(channels, sizeof(Channel));
-    workspace.q_scales = add(queries, sizeof(QueryScale));
-    workspace.k_scales = add(k_heads * key_tiles, sizeof(float));
-    workspace.quantised_q = add(queries, kEightBitHeadDim);
-    workspace.quantised_k = add(k_heads * problem.kv_len, kEightBitHeadDim);
-    workspace.quantised_v = add(v_heads * key_tiles * kKeyTile, kEightBitHeadDim);
-  }
-  return workspace;
+  return launch;
 }
 
 }  // namespace
 
 Plan make_plan(const Problem& problem, const Choice& choice, int sm_count) {
-  const Kernel& attention = *choice.attention;
-  const int cluster_size = choose_cluster_size(problem, attention.geometry, sm_count);
+  const Geometry& geometry = choice.attention->geometry;
+  const int cluster_size = choose_cluster_size(problem, geometry, sm_count);
   const int workers = std::max(sm_count / cluster_size, 1);
-  const Schedule schedule =
-      make_schedule(problem, workers, cluster_size * attention.geometry.cta_rows);
-  return {problem,
-          &attention,
-          choice.fork,
-          sm_count,
-          cluster_size,
-          schedule,
-          lay_out_workspace(problem, schedule, sm_count, choice)};
+  Plan plan;
+  Setting& setting = plan.setting;
+  setting = {problem, choice.attention, sm_count, cluster_size,
+             make_schedule(problem, workers, cluster_size * geometry.cta_rows)};
+  if (setting.schedule.entries > setting.schedule.workers || choice.fork) {
+    setting.tickets = plan.workspace.add(1, sizeof(int32_t));
+  }
+  if (problem.is_masked()) {
+    plan.masks.emplace(setting, choice.fork.has_value(), plan.workspace);
+  }
+  if (problem.packing) {
+    plan.packed.emplace(setting, plan.workspace);
+  }
+  if (choice.attention->is_eight_bit()) {
+    const Buffer kept_tiles = plan.masks ? plan.masks->kept_tiles() : std::nullopt;
+    plan.eight_bit.emplace(setting, choice.fork, kept_tiles, plan.workspace);
+  }
+  if (setting.schedule.split_items > 0) {
+    plan.splits.emplace(setting, plan.workspace);
+  }
+  return plan;
 }
 
-std::vector<Launch> launches_of(const Plan& plan, uint64_t workspace_address) {
-  const LaunchBuilder build(plan, workspace_address);
-  const Workspace& needs = plan.workspace;
-  std::vector<Launch> launches;
-  if (needs.tile_states) {
-    launches.push_back(build.classify_mask_tiles());
+Launches launches_of(const Plan& plan, uint64_t workspace_address) {
+  Setting setting = plan.setting;
+  setting.workspace_address = workspace_address;
+  Launches launches;
+  if (plan.masks) {
+    plan.masks->add_launches(setting, launches);
+  } else if (plan.packed) {
+    launches.push_back(plan.packed->list_sequences(setting));
+  } else if (setting.tickets) {
+    const ResetParams params{setting.address_of(setting.tickets)};
+    launches.push_back(make_launch(setting.helper("reset_tickets"), 1, kWarpSize, params));
   }
-  if (needs.norms) {
-    launches.push_back(build.bound_scores());
+  if (plan.eight_bit) {
+    plan.eight_bit->add_launches(setting, launches);
   }
-  // Any of these three also zeroes the tickets.
-  if (needs.tile_index) {
-    launches.push_back(build.index_tiles());
-  } else if (needs.sequences) {
-    launches.push_back(build.list_sequences());
-  } else if (needs.tickets) {
-    launches.push_back(build.reset_tickets());
+  launches.push_back(attention(plan, setting, *setting.attention, setting.tickets));
+  if (plan.eight_bit && plan.eight_bit->exact_kernel() != nullptr) {
+    launches.push_back(
+        attention(plan, setting, *plan.eight_bit->exact_kernel(), plan.eight_bit->exact_tickets()));
   }
-  if (plan.fork) {
-    launches.push_back(build.choose_precision(*plan.fork));
-  }
-  if (needs.order) {
-    launches.push_back(build.order_entries());
-  }
-  if (needs.channels) {
-    launches.push_back(build.measure_channels());
-    launches.push_back(build.finish_channels());
-    launches.push_back(build.quantise());
-  }
-  launches.push_back(build.attention(*plan.attention, needs.tickets));
-  if (plan.fork) {
-    launches.push_back(build.attention(*plan.fork->exact, needs.exact_tickets));
-  }
-  if (needs.partial_out) {
-    launches.push_back(build.merge_splits());
+  if (plan.splits) {
+    launches.push_back(plan.splits->merge_splits(setting));
   }
   return launches;
 }

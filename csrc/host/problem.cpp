@@ -21,12 +21,6 @@ MaskTiles distinct_tiles(const Problem& problem, const View& mask) {
           ceil_div(problem.kv_len, kKeyTile)};
 }
 
-// Of Q and K together.
-int64_t row_blocks(const Problem& problem) {
-  return problem.batch * (problem.q_heads * ceil_div(problem.q_len, RowBlocks::kBlockRows) +
-                          problem.k_heads * ceil_div(problem.kv_len, RowBlocks::kBlockRows));
-}
-
 }  // namespace
 
 MaskTiles attn_mask_tiles(const Problem& problem) { return distinct_tiles(problem, problem.mask); }
@@ -38,25 +32,20 @@ MaskTiles indexed_tiles(const Problem& problem) {
           std::max(of_entries.rows, of_blocks.rows), of_entries.keys};
 }
 
-// A diagonal or a block mask might hide the keys that outweigh the padding. With few queries
-// a call is bound by reading K, which the bound on the scores would do once more.
-bool may_leave_out_padding(const Problem& problem) {
-  return problem.has_attn_mask() && problem.mask.type != MaskType::kBool &&
-         problem.kv_len > kKeyTile && problem.q_len > kQueryTile && !problem.diagonal &&
-         problem.block_mask.address == 0 && row_blocks(problem) <= kMaxQueryTiles;
+RowBlocks row_blocks(const Problem& problem, const TensorView& view, int64_t heads, int64_t rows) {
+  const int64_t blocks = ceil_div(rows, RowBlocks::kBlockRows);
+  return {view.address,
+          view.batch_stride,
+          view.head_stride,
+          view.row_stride,
+          to_int32(rows),
+          to_int32(problem.batch * heads * blocks),
+          Divisor(to_int32(blocks)),
+          Divisor(to_int32(heads))};
 }
 
-int64_t bounding_ctas(const Problem& problem, int sm_count) {
-  return std::min(row_blocks(problem), int64_t{kBoundCtasPerSm} * sm_count);
-}
-
-// The CTAs make about one wave. More runs than this would slow finish_channels.
-int64_t measured_run_tiles(const Problem& problem, int sm_count) {
-  constexpr int64_t kMostRuns = 64;
-  const int64_t heads = problem.batch * (problem.k_heads + problem.v_heads);
-  const int64_t runs =
-      std::clamp<int64_t>(int64_t{kMeasureCtasPerSm} * sm_count / heads, 1, kMostRuns);
-  return ceil_div(ceil_div(problem.kv_len, kKeyTile), runs);
+LseView lse_view(const Problem& problem) {
+  return {problem.lse_address, 0, problem.q_heads * problem.q_len, problem.q_len};
 }
 
 bool tma_can_address(const TensorView& view, int64_t batch, int64_t heads, int64_t rows) {

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <optional>
 
+#include "helpers/params.h"
+#include "helpers/row_blocks.h"
 #include "params.h"
 
 namespace b200_attn::host {
@@ -20,6 +22,17 @@ struct TensorView {
   int64_t batch_stride = 0;
   int64_t head_stride = 0;
   int64_t row_stride = 0;
+};
+
+// A tensor as an attention kernel reads it.
+struct Operand {
+  TensorView view;
+  int64_t heads, rows;
+  int element_bytes = kElementBytes;
+};
+
+struct Operands {
+  Operand q, k, v;
 };
 
 // Where the sequences begin and end that are packed along the rows.
@@ -61,7 +74,7 @@ inline constexpr int64_t kMaxMaskTiles = (int64_t{1} << 31) - 1;
 constexpr int64_t ceil_div(int64_t n, int64_t divisor) { return (n + divisor - 1) / divisor; }
 
 // For a count that is known to fit in 32 bits.
-constexpr int32_t narrow(int64_t value) { return static_cast<int32_t>(value); }
+constexpr int32_t to_int32(int64_t value) { return static_cast<int32_t>(value); }
 
 // The Sequences of a packed problem: the caller's, and those of the rows before and after them.
 inline int64_t listed_sequences(const Problem& problem) {
@@ -80,12 +93,8 @@ struct MaskTiles {
 MaskTiles attn_mask_tiles(const Problem& problem);
 MaskTiles indexed_tiles(const Problem& problem);  // of attn_mask and block_mask together
 
-// Whether the call looks for tiles of finite padding to leave out: see helpers/padding.cuh.
-bool may_leave_out_padding(const Problem& problem);
-int64_t bounding_ctas(const Problem& problem, int sm_count);  // the grid of bound_scores
-
-// How many tiles of K or V each CTA of measure_channels reads.
-int64_t measured_run_tiles(const Problem& problem, int sm_count);
+RowBlocks row_blocks(const Problem& problem, const TensorView& view, int64_t heads, int64_t rows);
+LseView lse_view(const Problem& problem);
 
 // Whether TMA can address the view in place. The stride of a dimension of size 1 is ignored.
 bool tma_can_address(const TensorView& view, int64_t batch, int64_t heads, int64_t rows);

@@ -28,7 +28,7 @@ Edge edge_of(const Problem& problem) {
     return problem.diagonal ? Edge{kWindowRows, 0} : Edge{0, kWindowRows};
   }
   const int64_t shift = problem.diagonal.value_or(problem.kv_len);
-  return {narrow(problem.kv_len - shift), narrow(shift)};
+  return {to_int32(problem.kv_len - shift), to_int32(shift)};
 }
 
 void list_longest_first(Schedule& s, int64_t heads) {
@@ -36,10 +36,10 @@ void list_longest_first(Schedule& s, int64_t heads) {
   const int64_t pairs =
       (heads - std::min(heads, ceil_div(int64_t{kSortedWaves} * s.workers, blocks))) / 2;
   s.is_longest_first = 1;
-  s.paired_heads = narrow(2 * pairs);
-  s.paired_entries = narrow(pairs * blocks);
-  s.sorted_heads = Divisor(narrow(heads - 2 * pairs));
-  s.entries = narrow((heads - pairs) * blocks);
+  s.paired_heads = to_int32(2 * pairs);
+  s.paired_entries = to_int32(pairs * blocks);
+  s.sorted_heads = Divisor(to_int32(heads - 2 * pairs));
+  s.entries = to_int32((heads - pairs) * blocks);
 }
 
 void list_evenly(Schedule& s, int64_t items, bool is_block_sparse) {
@@ -52,18 +52,18 @@ void list_evenly(Schedule& s, int64_t items, bool is_block_sparse) {
   // Block-sparse items are short and unequal, so after a few waves there is no last one to fill.
   const bool has_last_wave = !is_block_sparse || items < int64_t{kSortedWaves} * s.workers;
 
-  s.entries = s.whole_entries = narrow(items);
+  s.entries = s.whole_entries = to_int32(items);
   if (left_over > 0 && fits && has_last_wave && saving >= kSplitCostTiles) {
-    s.whole_entries = narrow(items - left_over);
-    s.split_items = narrow(left_over);
-    s.split_share = narrow(share);
-    s.entries = narrow(s.whole_entries + ceil_div(left_over * key_tiles, share));
+    s.whole_entries = to_int32(items - left_over);
+    s.split_items = to_int32(left_over);
+    s.split_share = to_int32(share);
+    s.entries = to_int32(s.whole_entries + ceil_div(left_over * key_tiles, share));
   }
 }
 
 // Each sequence may end in a part of an item.
 int32_t packed_entries_bound(const Problem& problem, int64_t item_rows) {
-  return narrow((problem.q_len / item_rows + listed_sequences(problem)) * problem.q_heads);
+  return to_int32((problem.q_len / item_rows + listed_sequences(problem)) * problem.q_heads);
 }
 
 }  // namespace
@@ -100,9 +100,9 @@ Schedule make_schedule(const Problem& problem, int workers, int item_rows) {
   s.workers = workers;
   s.item_rows = item_rows;
   s.edge = edge_of(problem);
-  s.key_tiles = Divisor(narrow(ceil_div(problem.kv_len, kKeyTile)));
-  s.blocks = Divisor(narrow(ceil_div(problem.q_len, item_rows)));
-  s.heads = Divisor(narrow(problem.q_heads));
+  s.key_tiles = Divisor(to_int32(ceil_div(problem.kv_len, kKeyTile)));
+  s.blocks = Divisor(to_int32(ceil_div(problem.q_len, item_rows)));
+  s.heads = Divisor(to_int32(problem.q_heads));
   const int64_t heads = problem.batch * problem.q_heads;
   if (problem.packing) {
     s.entries = packed_entries_bound(problem, item_rows);

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "params.h"
+#include "base.h"
 #include "ptx/mbarrier.cuh"
 
 namespace b200_attn::ptx {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "params.h"
+#include "base.h"
 
 namespace b200_attn::ptx {
 

@@ -9,8 +9,8 @@
 //   softmax 1                                          | S1(i) -> P1(i)     |
 #include "common/load.cuh"
 #include "common/scheduler.cuh"
+#include "eight_bit/sm100_softmax.cuh"
 #include "sm100/correction.cuh"
-#include "sm100/eight_bit_softmax.cuh"
 #include "sm100/mma.cuh"
 #include "sm100/softmax.cuh"
 #include "sm100/storage.cuh"

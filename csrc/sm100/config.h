@@ -1,8 +1,8 @@
 // The Blackwell kernel's tiles, warp roles and budgets. Host code reads this too.
 #pragma once
 
+#include "base.h"
 #include "common/traits.h"
-#include "params.h"
 
 namespace b200_attn::sm100 {
 
@@ -95,7 +95,6 @@ struct Config : Variant, Shape {
   static constexpr bool kNotesTiles = false;
 
   static constexpr bool kLoadTakesMaximum = kIsSm103;
-  static constexpr bool kAddsEntriesOnLoad = true;  // see TileMask::apply
 
   // At head size 64 the tensor cores wait for the softmax in any case, so ptxas may order it
   // freely.

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "common/cluster.cuh"
-#include "common/eight_bit.cuh"
 #include "common/results.cuh"
+#include "eight_bit/bytes.cuh"
 #include "ptx/shared.cuh"
 #include "sm100/output.cuh"
 #include "sm100/stage_walk.cuh"
@@ -149,14 +149,7 @@ class CorrectionWarp {
   __device__ __forceinline__ void put_chunk(const Work& work, int q_tile, int feature,
                                             float (&out)[kChunk], bool has_keys,
                                             OverflowProbe& probe) const {
-    if constexpr (Config::kIsEightBit) {
-      const ChannelPair* channels = value_channels(params_, work) + feature / 2;
-#pragma unroll
-      for (int i = 0; i < kChunk; i += 2) {
-        const ChannelPair pair = channels[i / 2];
-        pair.restore(out[i], out[i + 1]);
-      }
-    }
+    if constexpr (Config::kIsEightBit) restore_channels(params_, work, feature, out);
 #pragma unroll
     for (float& value : out) value = has_keys ? value : 0.0F;
 #pragma unroll

@@ -163,13 +163,12 @@ class MmaIssuer {
   __device__ __forceinline__ void multiply_keys(int stage, Position v, bool has_o) const {
     constexpr uint32_t kInstruction =
         ptx::kInstructionDescriptor<Config::kProbabilityType, Config::kValueType, kRows,
-                                    Config::kHeadDim, !Config::kIsEightBit>;
+                                    Config::kHeadDim, !Config::kValuesAreTransposed>;
     const Operand values(storage_.values(), v.slot());
 #pragma unroll
     for (int key = kBegin; key < kEnd; key += kStep) {
-      // Quantised V has been transposed.
-      const uint64_t b =
-          Config::kIsEightBit ? values.along_cols(key / kStep) : values.along_rows(key / kStep);
+      const uint64_t b = Config::kValuesAreTransposed ? values.along_cols(key / kStep)
+                                                      : values.along_rows(key / kStep);
       ptx::tcgen05_mma_from_tmem<kCtas, Config::kProbabilityType>(
           tmem_.o(stage, 0), tmem_.p<Config::kProbabilityType>(stage, key), b, kInstruction,
           has_o || key > kBegin);

@@ -3,6 +3,7 @@
 
 #include "common/baton.cuh"
 #include "common/softmax.cuh"
+#include "masks/sm100_entries.cuh"
 #include "sm100/output.cuh"
 #include "sm100/stage_rows.cuh"
 
@@ -15,6 +16,8 @@ class SoftmaxWarp : StageRows<Config> {
   using Rows::params_, Rows::storage_, Rows::stage_, Rows::scores_, Rows::entries_, Rows::tmem_;
   using Softmax = OnlineSoftmax<Config>;
   using Walk = StageWalk<Config>;
+  using Scores = ScoreLoader::Scores;
+  using Mask = TileMask<Config>;
   static constexpr int kChunk = 32;  // keys in one store of P
 
  public:
@@ -39,36 +42,59 @@ class SoftmaxWarp : StageRows<Config> {
   }
 
  private:
-  __device__ __forceinline__ void take_tile(Softmax& softmax, const TileMask<Config>& mask,
-                                            bool has_o) {
+  __device__ __forceinline__ void take_tile(Softmax& softmax, const Mask& mask, bool has_o) {
     // The lanes agree, but ptxas needs the vote to keep a masked walk in uniform registers.
     const bool is_careful =
         Config::kMasked ? ptx::any_lane(softmax.is_careful()) : softmax.is_careful();
-    float s[kKeyTile];
+    Scores s;
     float maximum;
+    const bool has_maximum = load(s, mask, is_careful, maximum);
+    const LogScale scale = apply_masks(s, mask, is_careful);
+    if (!is_careful) {
+      if (try_plain(softmax, s, scale)) return;
+    }
+    if (!has_maximum) maximum = Softmax::row_maximum(s, 0);
+    const auto step =
+        softmax.careful_step(s, scale, mask.next_may_cross_edge(), [&](int) { return maximum; });
+    take_careful(softmax, s, step, /*is_second_try=*/!is_careful, has_o);
+  }
+
+  // Returns whether it has found the maximum of the masked scores on the way.
+  __device__ __forceinline__ bool load(Scores& s, const Mask& mask, bool wants_maximum,
+                                       float& maximum) {
     bool has_maximum = false;
     if (mask.has_direct_entries()) {
-      scores_.load_with_entries(s, mask);
-    } else if (Config::kLoadTakesMaximum && is_careful) {
+      EntryAdder<Config>(params_, mask.item(), mask).load(s, scores_);
+    } else if (Config::kLoadTakesMaximum && wants_maximum) {
       maximum = scores_.load_with_maximum(s);
       has_maximum = mask.changes_nothing();
     } else {
       scores_.load(s);
     }
+    return has_maximum;
+  }
+
+  // Returns the scale that is still to be applied.
+  __device__ __forceinline__ LogScale apply_masks(Scores& s, const Mask& mask, bool is_careful) {
     LogScale scale = params_.log_scale;
-    if ((is_careful || !mask.is_full()) && !mask.changes_nothing()) scale = mask.apply(s, entries_);
-
-    // With no maximum to take, the first exponentials start as soon as the first scores arrive.
-    if (!is_careful) {
-      send_factor(1.0F);
-      take_turn();
-      if (store_probabilities<true>(softmax, s, softmax.plain_step(scale))) return;
+    if ((is_careful || !mask.is_full()) && !mask.changes_nothing()) {
+      scale = mask.template apply<EntryAdder<Config>>(s, entries_);
     }
+    return scale;
+  }
 
-    if (!has_maximum) maximum = Softmax::row_maximum(s, 0);
-    const auto step =
-        softmax.careful_step(s, scale, mask.next_may_cross_edge(), [&](int) { return maximum; });
-    if (!is_careful) {
+  // With no maximum to take, the first exponentials start as soon as the first scores arrive.
+  __device__ __forceinline__ bool try_plain(Softmax& softmax, const Scores& s,
+                                            LogScale scale) const {
+    send_factor(1.0F);
+    take_turn();
+    return store_probabilities<true>(softmax, s, softmax.plain_step(scale));
+  }
+
+  __device__ __forceinline__ void take_careful(Softmax& softmax, const Scores& s,
+                                               const typename Softmax::Step& step,
+                                               bool is_second_try, bool has_o) const {
+    if (is_second_try) {
       // The correction warps have been told to leave O alone, and PV waits for this warp too.
       rescale_o<Config::kHeadDim, 16>(tmem_, stage_, step.factor[0]);
     } else {
@@ -81,7 +107,7 @@ class SoftmaxWarp : StageRows<Config> {
   // Returns false, with nothing published, if a plain tile is out of range. That must be known
   // before PV starts on the early keys, so the late ones are judged by their maximum.
   template <bool kIsPlain>
-  __device__ __forceinline__ bool store_probabilities(Softmax& softmax, const float (&s)[kKeyTile],
+  __device__ __forceinline__ bool store_probabilities(Softmax& softmax, const Scores& s,
                                                       typename Softmax::Step step) const {
     keep_order(step);
 #pragma unroll
@@ -116,7 +142,7 @@ class SoftmaxWarp : StageRows<Config> {
     if constexpr (Config::kIsPaced) baton().take();
   }
 
-  static __device__ __forceinline__ bool exceeds_range(const float (&s)[kKeyTile],
+  static __device__ __forceinline__ bool exceeds_range(const Scores& s,
                                                        const typename Softmax::Step& step) {
     const float late = Softmax::template row_maximum<Config::kEarlyKeys>(s, 0);
     return (Softmax::largest_sum(step) > Softmax::kLargestSum) |

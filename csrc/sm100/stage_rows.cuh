@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/cluster.cuh"
-#include "common/mask.cuh"
 #include "common/results.cuh"
+#include "masks/tile_mask.cuh"
 #include "sm100/scores.cuh"
 #include "sm100/stage_walk.cuh"
 #include "sm100/storage.cuh"
@@ -21,7 +21,7 @@ class StageRows {
         tmem_(tmem.lanes_of(warp)),
         warp_(warp),
         stage_(warp / Config::kGroupWarps),
-        scores_(params, tmem_, stage_, barriers().s_full),
+        scores_(tmem_, stage_, barriers().s_full),
         entries_(storage, stage_) {}
 
  protected:
@@ -68,7 +68,7 @@ class StageRows {
   TensorMemory tmem_;
   int warp_;
   int stage_;
-  ScoreLoader<Config> scores_;
+  ScoreLoader scores_;
   EntryReader<Config> entries_;
   uint32_t item_parity_ = 0;
 };

@@ -9,8 +9,8 @@
 //   warpgroup 1    pack P |                   | softmax(j), pack P |
 #include "common/load.cuh"
 #include "common/scheduler.cuh"
+#include "eight_bit/sm90_consumer.cuh"
 #include "sm90/consumer.cuh"
-#include "sm90/eight_bit_consumer.cuh"
 #include "sm90/storage.cuh"
 
 namespace b200_attn::sm90 {
@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(Built::kThreads, 1)
     storage.init(params.cluster_size);
     ptx::fence_mbarrier_init();
   }
-  write_constants(storage);
+  if constexpr (Built::kIsEightBit) write_constants(storage);
   worker_sync<Built>();
   ptx::follow_previous_kernel();
 

@@ -1,8 +1,8 @@
 // The Hopper kernel's tiles, warp roles and budgets. Host code reads this too.
 #pragma once
 
+#include "base.h"
 #include "common/traits.h"
-#include "params.h"
 
 namespace b200_attn::sm90 {
 
@@ -70,7 +70,7 @@ struct Config : Variant,
   static constexpr bool kPairsMmas = false;
 
   static constexpr int kRingSlots = Variant::kKeyRowBytes == 256 ? 4 : 8;
-  // An 8-bit kernel keeps eight constant rows after each tile: see eight_bit_consumer.cuh.
+  // An 8-bit kernel keeps eight constant rows after each tile: see eight_bit/sm90_consumer.cuh.
   static constexpr int kSlotRows = kKeyTile + (Variant::kIsEightBit ? 8 : 0);
 
   // For each warpgroup: see staged_entries.cuh.
@@ -88,8 +88,6 @@ struct Config : Variant,
 
   // A consumer that followed a mask's index itself would do so while the tensor cores wait for it.
   static constexpr bool kNotesTiles = kMasked;
-
-  static constexpr bool kAddsEntriesOnLoad = false;  // see TileMask::apply
 
   // This many of a thread's exponentials come before the wait for PV, each in a register of its
   // own. With 16 at head size 128, the next QK is late and an H200 needs 4% more cycles.

@@ -2,9 +2,10 @@
 #pragma once
 
 #include "common/baton.cuh"
-#include "common/mask.cuh"
 #include "common/softmax.cuh"
 #include "common/tile_walk.cuh"
+#include "masks/sm90_entries.cuh"
+#include "masks/tile_mask.cuh"
 #include "ptx/wgmma.cuh"
 #include "sm90/epilogue.cuh"
 #include "sm90/handover.cuh"
@@ -122,7 +123,6 @@ class Consumer {
     bool has_o = false;
     for (bool has_next = walk.next(); has_next;) {
       if (!next_k_is_full_) storage_.kv_ring.wait_full(kv_position_);
-      // Every cycle from a softmax to the next QK counts, so the usual tile takes one branch there.
       Outcome tile;
       float largest_sum;
       while (true) {
@@ -130,24 +130,33 @@ class Consumer {
         tile = exponentiate_tile<WhichTile::kLater>(r, operands, work, walk, softmax);
         has_o = true;
         has_next = walk.next();
-        const float limit =
-            has_next && next_k_is_full_ && !tile.step.rescales ? Softmax::kLargestSum : -1.0F;
-        largest_sum = Softmax::largest_sum(tile.step);
-        // With the vote in the same block, ptxas would leave all the packing until after the sums.
-        ptx::hold_back(largest_sum, params_.kv_len);
-        if (ptx::any_lane(!(largest_sum <= limit))) break;
+        const bool is_usual = has_next && next_k_is_full_ && !tile.step.rescales;
+        if (is_exceptional(is_usual, tile.step, largest_sum)) break;
         softmax.end_tile(tile.step);
       }
-      if (ptx::any_lane(largest_sum > Softmax::kLargestSum)) {
-        tile.step = softmax.careful_step(r.s, tile.scale, false);
-        exponentiate_from<0>(r, tile.step);
-        ptx::pin(r.p);
-      }
+      if (ptx::any_lane(largest_sum > Softmax::kLargestSum)) try_again(r, tile, softmax);
       if (tile.step.rescales) rescale_o(r, tile.step);
       softmax.end_tile(tile.step);
     }
     if constexpr (!Config::kQueryInRegisters) release_q();
     return has_o;
+  }
+
+  // Whether the tile is unusual, or out of range in some lane. Every cycle from a softmax to the
+  // next QK counts, so one comparison decides both: an unusual tile gets a limit that no sum meets.
+  __device__ __forceinline__ bool is_exceptional(bool is_usual, const typename Softmax::Step& step,
+                                                 float& largest_sum) const {
+    const float limit = is_usual ? Softmax::kLargestSum : -1.0F;
+    largest_sum = Softmax::largest_sum(step);
+    // With the vote in the same block, ptxas would leave all the packing until after the sums.
+    ptx::hold_back(largest_sum, params_.kv_len);
+    return ptx::any_lane(!(largest_sum <= limit));
+  }
+
+  static __device__ __forceinline__ void try_again(Registers& r, Outcome& tile, Softmax& softmax) {
+    tile.step = softmax.careful_step(r.s, tile.scale, false);
+    exponentiate_from<0>(r, tile.step);
+    ptx::pin(r.p);
   }
 
   // This tile's QK, and the previous tile's PV.
@@ -187,7 +196,9 @@ class Consumer {
     if (is_careful || walk.kind() != TileKind::kFull) {
       const TileMask<Config> mask = mask_of(work, walk);
       // apply() is long, and one jump over it misses the instruction cache least.
-      if (!mask.changes_nothing()) scale = mask.apply(r.s, entries_);
+      if (!mask.changes_nothing()) {
+        scale = mask.template apply<EntryAdder<Config>>(r.s, entries_);
+      }
       step = is_careful ? softmax.careful_step(r.s, scale, mask.next_may_cross_edge())
                         : softmax.plain_step(scale);
     }

@@ -2,15 +2,15 @@
 #pragma once
 
 #include "common/pipeline.cuh"
-#include "common/staged_entries.cuh"
 #include "common/tile_walk.cuh"
 #include "common/tiles.cuh"
 #include "common/work_queue.cuh"
+#include "masks/staged_entries.cuh"
 #include "sm90/config.h"
 
 namespace b200_attn::sm90 {
 
-template <class Config, bool kIsEightBit = Config::kIsEightBit>
+template <class Config, bool kHasConstants = (Config::kSlotRows > kKeyTile)>
 struct KeySlot : Tile<Config::kKeyType, kKeyTile, Config::kHeadDim> {};
 
 template <class Config>

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import b200_attn
-from b200_attn._kernels import choice, table
+from b200_attn._kernels import table, tuning_file
 from tests.support.gpu import architecture
 from tests.support.imitations import install  # noqa: F401
 
@@ -26,7 +26,7 @@ def untuned(tmp_path_factory):
     """The tests name the default kernels, whatever the user's `tune` has stored."""
     folder = tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(choice, "_folder", lambda: folder)
+        patch.setattr(tuning_file, "_folder", lambda: folder)
         yield
 
 

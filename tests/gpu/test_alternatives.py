@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import b200_attn
-from b200_attn._kernels import choice, devices, table
+from b200_attn._kernels import devices, table, tuning_file
 from b200_attn._selfcheck import admission
 from tests.gpu import test_cases
 from tests.support.cases import MOSTLY_UNMASKED, Tag
@@ -31,7 +31,7 @@ def test_alone_and_in_several_waves(index, case, monkeypatch):
     tuning = table.VARIANTS[index].tuning
     as_in_a_new_process(monkeypatch)
     monkeypatch.setenv(admission.SWITCH, "0")  # it would run again for each case
-    monkeypatch.setattr(choice, "preferred", lambda gpu, dtype: tuning)
+    monkeypatch.setattr(tuning_file, "preferred", lambda gpu, dtype: tuning)
     test_cases.test_alone(case)
     if Tag.COPY not in case.tags:
         test_cases.test_in_several_waves(case)

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 import b200_attn
 from b200_attn import _torch
 from b200_attn._cli import child, timing, tune
-from b200_attn._kernels import choice, devices, table
+from b200_attn._kernels import devices, table, tuning_file
 from b200_attn._selfcheck import admission, race
 from tests.support import planted
 from tests.support.cases import VARIANTS
@@ -42,7 +42,7 @@ def strict_mode():
 def new_user(monkeypatch, tmp_path):
     as_in_a_new_process(monkeypatch)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(choice, "_folder", lambda: tmp_path / "b200_attn")
+    monkeypatch.setattr(tuning_file, "_folder", lambda: tmp_path / "b200_attn")
     monkeypatch.setenv(admission.SWITCH, "1")
 
 
@@ -58,9 +58,9 @@ def candidates(gpu):
 
 
 def stored(gpu):
-    if not choice.path(gpu, BF16).exists():
+    if not tuning_file.path(gpu, BF16).exists():
         return None
-    return table.TUNING_NAMES[choice.preferred(gpu, BF16)]
+    return table.TUNING_NAMES[tuning_file.preferred(gpu, BF16)]
 
 
 def rows(report):
@@ -129,7 +129,7 @@ def test_the_self_check_passes_and_races_within_its_memory(variant, masked, monk
 
 def test_tune_reports_a_trap_and_a_hang_and_chooses_neither(tune_with, gpu, candidates):
     last = candidates[-1]
-    choice.store(gpu, BF16, TUNINGS[last])
+    tuning_file.store(gpu, BF16, TUNINGS[last])
     faults = {"default": planted.trapping, last: planted.hanging}
     report = tune_with(faults, passes=False, timeout=15)
     assert report["default"].startswith("FAILED")
@@ -147,7 +147,7 @@ def test_tune_reports_a_trap_and_a_hang_and_chooses_neither(tune_with, gpu, cand
 def test_the_self_check_finds_a_fault_that_shows_only_under_load(
     fault, words, is_alternative, gpu, candidates, monkeypatch
 ):
-    choice.store(gpu, BF16, TUNINGS[candidates[1]])
+    tuning_file.store(gpu, BF16, TUNINGS[candidates[1]])
     planted.plant(monkeypatch, fault, candidates[is_alternative])
     kernel = f"attention_bf16_d128_{candidates[1]}" if is_alternative else "attention_bf16_d128"
     inputs = normal(1, 2, 300, 300)

@@ -126,7 +126,7 @@ def test_an_edit_rebuilds_only_what_depends_on_it(newest, checkout):
     assert all("_single" in name for name in rebuilt() if name.endswith(".cubin"))
     assert rebuilt() == set()
     edit("csrc/host/schedule.h", "// A comment.\n")
-    assert rebuilt() == {"choice.o", "plan.o", "schedule.o"}
+    assert rebuilt() == {"choice.o", "masks.o", "plan.o", "schedule.o"}
     edit("csrc/helpers/merge_splits.cu", "// A comment.\n")
     assert rebuilt() == set()
     edit("csrc/helpers/merge_splits.cu", "__global__ void another_kernel() {}\n")

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import b200_attn
 from b200_attn import _torch
-from b200_attn._kernels import choice, devices
+from b200_attn._kernels import devices, tuning_file
 from b200_attn._selfcheck import race
 from tests.support.plan import TUNINGS
 from tests.support.tensors import qkv
@@ -103,7 +103,7 @@ def test_attention_and_strict_mode_keep_a_slower_kernel(slow_b200):
 
 
 def test_a_faster_alternative_wins_back_the_calls_that_it_takes(slow_b200):
-    choice.store(devices.supported_gpu(torch.device("cpu")), torch.bfloat16, TUNINGS["pairs"])
+    tuning_file.store(devices.supported_gpu(torch.device("cpu")), torch.bfloat16, TUNINGS["pairs"])
     assert b200_attn.explain(*inputs(), patched=True).kernel == f"sm_100a/{KERNEL}_pairs"
     with pytest.warns(UserWarning, match="tune"):
         assert b200_attn.explain(*inputs(), is_causal=True, patched=True).reason == REASON

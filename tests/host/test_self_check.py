@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import b200_attn
 from b200_attn._kernels import devices, table
-from b200_attn._selfcheck import admission, errors, load, probes
+from b200_attn._selfcheck import admission, errors, probes, stress
 from tests.support.oracle import Inputs, check
 from tests.support.plan import FOR_EIGHT_BITS, PRECISIONS, plan
 from tests.support.simulated_gpu import as_in_a_new_process
@@ -63,7 +63,7 @@ def wrong_at_the_lower_right(inputs, out, lse):
 
 
 def is_under_load(inputs):
-    return inputs.key.size(2) == load.KEYS and inputs.query.size(1) == load.HEADS
+    return inputs.key.size(2) == stress.KEYS and inputs.query.size(1) == stress.HEADS
 
 
 def one_tile_wrong_under_load(inputs, out, lse):
@@ -297,7 +297,7 @@ def test_the_call_of_video_size_gives_every_sm_many_items(monkeypatch, arch, sm_
         probes.Draw, "normal", lambda draw, *shape: torch.empty(shape, dtype=draw.dtype)
     )
     for index, variant in table.variants_of(arch).items():
-        probe = load.probe(torch.device("cpu"), variant)
+        probe = stress.probe(torch.device("cpu"), variant)
         planned = plan_of(probe, arch=arch, sm_count=sm_count)
         assert planned.kernel == index
         assert sm_count in [each.grid for each in planned.launches]

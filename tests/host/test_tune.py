@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from b200_attn._cli import bench, child, timing, tune
-from b200_attn._kernels import choice, devices, table
+from b200_attn._kernels import devices, table, tuning_file
 from tests.support import planted
 from tests.support.plan import TUNINGS
 from tests.support.simulated_gpu import SimulatedGpu
@@ -40,11 +40,11 @@ def gpu(simulated_gpu, monkeypatch):
 
 def stored(dtype=BF16):
     """The name of the tuning that a new process would prefer."""
-    return table.TUNING_NAMES[choice.preferred(devices.supported_gpu(CPU), dtype)]
+    return table.TUNING_NAMES[tuning_file.preferred(devices.supported_gpu(CPU), dtype)]
 
 
 def store(tuning):
-    choice.store(devices.supported_gpu(CPU), BF16, TUNINGS[tuning])
+    tuning_file.store(devices.supported_gpu(CPU), BF16, TUNINGS[tuning])
 
 
 def rows(capsys):
@@ -108,7 +108,7 @@ def test_a_wrong_default_is_not_chosen_either(gpu):
     assert stored() == "single"
     gpu.spoil = lambda inputs, out, lse: out.neg_()
     assert not tune.tune(CPU, BF16, 1)
-    assert list(choice._folder().iterdir()) == []
+    assert list(tuning_file._folder().iterdir()) == []
 
 
 def test_running_out_of_memory_chooses_nothing(gpu, capsys):
@@ -119,11 +119,11 @@ def test_running_out_of_memory_chooses_nothing(gpu, capsys):
     gpu.spoil = spoil
     assert not tune.tune(CPU, BF16, 1)
     assert rows(capsys)["default"].startswith("not timed")
-    assert not choice._folder().exists()
+    assert not tuning_file._folder().exists()
 
 
 def test_a_cache_that_cannot_be_written_is_reported(gpu, capsys):
-    choice._folder().write_text("")  # permissions would not stop root
+    tuning_file._folder().write_text("")  # permissions would not stop root
     gpu.times = {"attention_bf16_d128_single": 0.5}
     assert not tune.tune(CPU, BF16, 1)
     assert "cannot be written" in capsys.readouterr().out

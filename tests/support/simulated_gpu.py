@@ -13,9 +13,9 @@ import pytest
 import b200_attn
 from b200_attn import _C, _packed, _warnings
 from b200_attn._core import rules
-from b200_attn._kernels import choice, devices, table
+from b200_attn._kernels import devices, table, tuning_file
 from b200_attn._pattern import Pattern
-from b200_attn._selfcheck import admission, load, race
+from b200_attn._selfcheck import admission, race, stress
 from tests.support.oracle import Inputs, oracle
 from tests.support.plan import PRECISIONS, plan
 
@@ -59,8 +59,8 @@ class SimulatedGpu:
         monkeypatch.setattr(_C, "forward", self.forward)
         serve_any_size(monkeypatch)
         monkeypatch.setattr(race, "compare", self.race)
-        monkeypatch.setattr(load, "HEADS", 2)  # the oracle would take seconds at video size
-        monkeypatch.setattr(load, "KEYS", 200)
+        monkeypatch.setattr(stress, "HEADS", 2)  # the oracle would take seconds at video size
+        monkeypatch.setattr(stress, "KEYS", 200)
 
     def race(self, ours, theirs, limit=race.CLEARLY_SLOWER):
         """It follows the call of video size, and then the first call of a rival that is ours."""
@@ -115,7 +115,7 @@ def as_in_a_new_process(monkeypatch):
 def fresh_state(monkeypatch, tmp_path):
     """A new process, of a user who has not run `tune`."""
     as_in_a_new_process(monkeypatch)
-    monkeypatch.setattr(choice, "_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr(tuning_file, "_folder", lambda: tmp_path / "cache")
     monkeypatch.delenv(admission.SWITCH, raising=False)
 
 

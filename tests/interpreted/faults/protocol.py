@@ -138,7 +138,7 @@ _UNUSED_BARRIERS = 4
 
 BLACKWELL = [
     *allowing(_IN_BOTH, no_init=_UNUSED_BARRIERS, count_too_high=_UNUSED_BARRIERS),
-    no_mbarrier_wait(),
+    no_mbarrier_wait(redundant_lines=2),  # the loaders' last, since here commits arrive in order
     dropped("bar_sync", r"bar\.sync", deadlock("barrier 0"), RACE, UNWRITTEN),
     dropped("commit", r"tcgen05\.commit", STUCK_ON_MBARRIER),
     replaced(

@@ -54,7 +54,7 @@ py::tuple plan(const host::Call& call, const host::TensorInfo& out, uint64_t lse
   for (const host::Launch& launch : host::launches_of(plan, workspace_address)) {
     launches.append(to_dict(launch));
   }
-  return py::make_tuple(launches, plan.workspace.bytes);
+  return py::make_tuple(launches, plan.workspace.bytes());
 }
 
 // All that `forward` does short of launching, on any device. Returns the query, key and value that

@@ -1,0 +1,106 @@
+// The first pass of an 8-bit call: the ChannelRanges of K and V, with a CTA for each run of tiles.
+#include "eight_bit/used_keys.cuh"
+#include "helpers/tickets.cuh"
+#include "ptx/math.cuh"
+
+namespace b200_attn {
+namespace {
+
+constexpr int kOwnChannels = 8;
+constexpr int kRowLanes = kEightBitHeadDim / kOwnChannels;
+constexpr int kRowStep = kHelperThreads / kRowLanes;
+
+// Of one thread's channels and rows.
+struct Ranges {
+  float sum[kOwnChannels], lowest[kOwnChannels], highest[kOwnChannels];
+
+  __device__ __forceinline__ Ranges() {
+#pragma unroll
+    for (int c = 0; c < kOwnChannels; ++c) {
+      sum[c] = 0.0F;
+      lowest[c] = ptx::kInfinity;
+      highest[c] = -ptx::kInfinity;
+    }
+  }
+
+  // What is not finite reaches the output by itself, and must not take its whole head with it.
+  template <DataType kType>
+  __device__ __forceinline__ void see(uint4 chunk) {
+    const uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
+#pragma unroll
+    for (int c = 0; c < kOwnChannels; ++c) {
+      const float x = ptx::widen_half<kType>(words[c / 2], c % 2);
+      if (isfinite(x)) {
+        sum[c] = fmaf(x, ChannelRange::kSumScale, sum[c]);
+        lowest[c] = fminf(lowest[c], x);
+        highest[c] = fmaxf(highest[c], x);
+      }
+    }
+  }
+};
+
+template <DataType kType>
+__device__ __forceinline__ void see_tile(Ranges& ranges, const RowBlock& tile,
+                                         const UsedKeys& used) {
+  const int first = static_cast<int>(threadIdx.x) / kRowLanes;
+  uint4 chunks[kKeyTile / kRowStep];
+#pragma unroll
+  for (int i = 0; i < kKeyTile / kRowStep; ++i) {
+    chunks[i] = tile.row<uint4>(first + i * kRowStep)[threadIdx.x % kRowLanes];
+  }
+#pragma unroll
+  for (int i = 0; i < kKeyTile / kRowStep; ++i) {
+    if (used.has(first + i * kRowStep)) ranges.see<kType>(chunks[i]);
+  }
+}
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(kHelperThreads, kMeasureCtasPerSm)
+    measure_channels(const __grid_constant__ ChannelParams params) {
+  __shared__ bool flags[kKeyTile];
+  __shared__ float parts[3][kRowStep][kEightBitHeadDim];
+  const int head = params.runs.divide(static_cast<int>(blockIdx.x));
+  const int first_tile =
+      (static_cast<int>(blockIdx.x) - head * params.runs.value) * params.run_tiles;
+  const bool is_key = head < params.k_heads;
+  const RowBlocks& tensor = is_key ? params.k : params.v;
+
+  ptx::follow_previous_kernel();
+  if (eight_bits_lost(params.fork_tickets_address)) return;
+  Ranges ranges;
+  int keys = 0;
+#pragma unroll 1
+  for (int i = first_tile; i < min(first_tile + params.run_tiles, tensor.blocks.value); ++i) {
+    const RowBlock tile(tensor, is_key ? head : head - params.k_heads, i);
+    const UsedKeys used(params.use, tile, flags);
+    keys += used.count();
+    if (used.count() == 0) continue;
+    if (params.dtype == DataType::kBf16) {
+      see_tile<DataType::kBf16>(ranges, tile, used);
+    } else {
+      see_tile<DataType::kFp16>(ranges, tile, used);
+    }
+  }
+
+#pragma unroll
+  for (int c = 0; c < kOwnChannels; ++c) {
+    const int channel = threadIdx.x % kRowLanes * kOwnChannels + c;
+    parts[0][threadIdx.x / kRowLanes][channel] = ranges.sum[c];
+    parts[1][threadIdx.x / kRowLanes][channel] = ranges.lowest[c];
+    parts[2][threadIdx.x / kRowLanes][channel] = ranges.highest[c];
+  }
+  __syncthreads();
+  if (threadIdx.x >= kEightBitHeadDim) return;
+  ChannelRange range{0.0F, ptx::kInfinity, -ptx::kInfinity, static_cast<float>(keys)};
+#pragma unroll
+  for (int part = 0; part < kRowStep; ++part) {
+    range.sum += parts[0][part][threadIdx.x];
+    range.lowest = fminf(range.lowest, parts[1][part][threadIdx.x]);
+    range.highest = fmaxf(range.highest, parts[2][part][threadIdx.x]);
+  }
+  ptx::global_pointer<ChannelRange>(
+      params.ranges_address)[int64_t{blockIdx.x} * kEightBitHeadDim + threadIdx.x] = range;
+}
+
+}  // namespace b200_attn

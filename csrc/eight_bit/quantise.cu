@@ -1,0 +1,72 @@
+// The second pass of an 8-bit call, over the blocks of V, K and Q. One wave of CTAs takes them in
+// turn, so that a fork that needs none has only that wave to start.
+#include "eight_bit/quantise_scores.cuh"
+#include "eight_bit/quantise_values.cuh"
+#include "helpers/tickets.cuh"
+
+namespace b200_attn {
+namespace {
+
+constexpr int kCtasPerSm = quantise_ctas_per_sm(__CUDA_ARCH__ / 10);
+
+struct Scratch {
+  TransposedTile transposed;
+  float means[kEightBitHeadDim];
+  float of_warps[kHelperThreads / kWarpSize];
+  bool flags[kKeyTile];
+};
+
+// The threads must meet before they read them.
+__device__ __forceinline__ void fetch_means(const QuantiseParams& params, int batch, int k_head,
+                                            Scratch& scratch) {
+  if (threadIdx.x >= kEightBitHeadDim) return;
+  const int64_t first = int64_t{batch * params.scales.k_heads + k_head} * kEightBitHeadDim;
+  scratch.means[threadIdx.x] =
+      ptx::global_pointer<const Channel>(params.k_channels_address)[first + threadIdx.x].mean;
+}
+
+// V, K and Q each have a loop of their own. In one loop, what the compiler works out ahead for all
+// three would not fit in the registers.
+template <DataType kType>
+__device__ __forceinline__ void quantise_blocks(const QuantiseParams& params, Scratch& scratch) {
+  int next = static_cast<int>(blockIdx.x);
+  const auto for_own_blocks = [&](const RowBlocks& tensor, auto quantise_block) {
+#pragma unroll 1
+    for (; next < tensor.count; next += static_cast<int>(gridDim.x)) {
+      // The first pass has just read V, so its last tiles may still be in L2.
+      const int index = tensor.count - 1 - next;
+      quantise_block(RowBlock::at(tensor, index), index);
+    }
+    next -= tensor.count;
+  };
+  for_own_blocks(params.v, [&](const RowBlock& tile, int index) {
+    const UsedKeys used(params.use, tile, scratch.flags);
+    quantise_values<kType>(params, tile, index, used, scratch.transposed);
+  });
+  for_own_blocks(params.k, [&](const RowBlock& tile, int index) {
+    fetch_means(params, tile.batch, tile.head, scratch);
+    const UsedKeys used(params.use, tile, scratch.flags);
+    quantise_keys<kType>(params, tile, index, used, scratch.means, scratch.of_warps);
+  });
+  for_own_blocks(params.q, [&](const RowBlock& block, int /*index*/) {
+    fetch_means(params, block.batch, params.k_group.divide(block.head), scratch);
+    quantise_queries<kType>(params, block, scratch.means);
+    __syncthreads();  // for the next block's means. K and V meet often enough by themselves.
+  });
+}
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(kHelperThreads, kCtasPerSm)
+    quantise(const __grid_constant__ QuantiseParams params) {
+  __shared__ Scratch scratch;
+  ptx::follow_previous_kernel();
+  if (eight_bits_lost(params.fork_tickets_address)) return;
+  if (params.dtype == DataType::kBf16) {
+    quantise_blocks<DataType::kBf16>(params, scratch);
+  } else {
+    quantise_blocks<DataType::kFp16>(params, scratch);
+  }
+}
+
+}  // namespace b200_attn

@@ -1,0 +1,75 @@
+// Quantises a tile of V to e4m3, with the mean and the scale of each channel, and transposes it, as
+// Hopper's 8-bit products cannot.
+#pragma once
+
+#include "eight_bit/used_keys.cuh"
+#include "ptx/math.cuh"
+
+namespace b200_attn {
+
+// A row for each channel, in chunks of 16 keys. The chunks of each are permuted, to spread the
+// banks.
+class TransposedTile {
+ public:
+  static constexpr int kRowChunks = kKeyTile / 16;
+  static constexpr int kChunks = kEightBitHeadDim * kRowChunks;
+
+  __device__ __forceinline__ uint4& chunk(int channel, int index) {
+    return chunks_[channel][index ^ (channel / 4 % kRowChunks)];
+  }
+
+ private:
+  uint4 chunks_[kEightBitHeadDim][kRowChunks];
+};
+
+// A warp takes 16 keys, and a thread four channels of them. With `interleaves_keys`, they go in the
+// order in which a thread of the Hopper kernel holds its P: 0, 1, 8, 9, then 2, 3, 10, 11, and so
+// on.
+template <DataType kType>
+__device__ __forceinline__ void quantise_values(const QuantiseParams& params, const RowBlock& tile,
+                                                int index, const UsedKeys& used,
+                                                TransposedTile& transposed) {
+  static_assert(kHelperThreads / kWarpSize == TransposedTile::kRowChunks);
+  const int warp = ptx::warp_index();
+  const int lane = ptx::lane_index();
+  uint2 values[16];
+  uint32_t used_places = 0;
+#pragma unroll
+  for (int place = 0; place < 16; ++place) {
+    const int interleaved = place / 4 * 2 + place % 4 / 2 * 8 + place % 2;
+    const int key = 16 * warp + (params.interleaves_keys != 0 ? interleaved : place);
+    values[place] = tile.row<uint2>(key)[lane];
+    used_places |= uint32_t{used.has(key)} << place;
+  }
+
+  const Channel* channels = ptx::global_pointer<const Channel>(params.scales.v_address) +
+                            int64_t{tile.flat_head} * kEightBitHeadDim;
+#pragma unroll
+  for (int c = 0; c < 4; ++c) {
+    const Channel channel = channels[4 * lane + c];
+    const float inverse = ptx::rcp(channel.scale);
+    float x[16];
+#pragma unroll
+    for (int place = 0; place < 16; ++place) {
+      const float value = ptx::widen_half<kType>(c < 2 ? values[place].x : values[place].y, c % 2);
+      // In halves, whose difference cannot overflow. e4m3 has no infinity, so one becomes a NaN.
+      const float scaled = fmaf(value, 0.5F, -0.5F * channel.mean) * (2 * inverse);
+      x[place] = (used_places >> place & 1) != 0 ? fmaf(value, 0.0F, scaled) : 0.0F;
+    }
+    transposed.chunk(4 * lane + c, warp) = {
+        ptx::pack_e4m3(x[0], x[1], x[2], x[3]), ptx::pack_e4m3(x[4], x[5], x[6], x[7]),
+        ptx::pack_e4m3(x[8], x[9], x[10], x[11]), ptx::pack_e4m3(x[12], x[13], x[14], x[15])};
+  }
+  __syncthreads();
+
+  uint4* out =
+      ptx::global_pointer<uint4>(params.v_address) + int64_t{index} * TransposedTile::kChunks;
+  const int thread = warp * kWarpSize + ptx::fresh_lane_index();
+#pragma unroll
+  for (int first = 0; first < TransposedTile::kChunks; first += kHelperThreads) {
+    const int i = first + thread;
+    out[i] = transposed.chunk(i / TransposedTile::kRowChunks, i % TransposedTile::kRowChunks);
+  }
+}
+
+}  // namespace b200_attn

@@ -1,0 +1,33 @@
+// A call's attn_mask and block_mask: the index of their tiles, and the order of the work.
+#pragma once
+
+#include "host/setting.h"
+#include "masks/params.h"
+
+namespace b200_attn::host {
+
+class Masks {
+ public:
+  // With `counts_tiles`, the index also says how many tiles each of its rows keeps.
+  Masks(const Setting& setting, bool counts_tiles, Workspace& workspace);
+
+  // These also zero the tickets.
+  void add_launches(const Setting& setting, Launches& launches) const;
+  void describe(const Setting& setting, const Geometry& geometry, AttentionParams& params) const;
+
+  [[nodiscard]] const Buffer& kept_tiles() const { return kept_tiles_; }
+
+ private:
+  [[nodiscard]] TileIndex tile_index(const Setting& setting) const;
+  [[nodiscard]] Launch classify_mask_tiles(const Setting& setting) const;
+  [[nodiscard]] Launch bound_scores(const Setting& setting) const;
+  [[nodiscard]] Launch index_tiles(const Setting& setting) const;
+  [[nodiscard]] Launch order_entries(const Setting& setting) const;
+
+  Buffer tile_states_, norms_, tile_index_, kept_tiles_, order_;
+};
+
+// For EntryRoute::kTiles: the mask as [batch, q head, query, key], in boxes of one panel.
+TensorMapArgs mask_map(const Problem& problem, int box_rows);
+
+}  // namespace b200_attn::host
