@@ -1,4 +1,4 @@
-"""Imitations of the hub's kernels, through the real `kernels` loader and diffusers' backends."""
+"""Imitations of the hub's kernels, through the real `kernels` loader and the real hosts."""
 
 import json
 import sys
@@ -6,6 +6,8 @@ import sys
 import kernels
 import pytest
 from diffusers.models import attention_dispatch
+from transformers import modeling_flash_attention_utils as flash_utils
+from transformers.integrations import hub_kernels
 
 import b200_attn
 from tests.support import imitations
@@ -62,3 +64,19 @@ def test_diffusers_hub_backends_are_served(device, load, monkeypatch, name, is_p
     assert b200_attn.stats().served == 1
     b200_attn.unpatch()
     assert (attend() == imitations.CONSTANT).all()
+
+
+def test_transformers_fallback_to_the_hub_is_served(device, load, monkeypatch):
+    kernel = load(*BACKENDS["flash_hub"])
+    monkeypatch.setattr(hub_kernels, "load_and_register_attn_kernel", lambda *arguments: kernel)
+    for name in ("_loaded_implementation", "_flash_fn", "_flash_varlen_fn"):
+        monkeypatch.setattr(flash_utils, name, None)
+    name = "kernels-community/flash-attn2"
+    flash_utils.lazy_import_flash_attention(name)
+    tensors = normal(3, 2, 100, 2, 64, device=device)
+    with b200_attn.patch(libraries=True):
+        out = flash_utils._flash_attention_forward(
+            *tensors, None, 100, is_causal=False, attn_implementation=name
+        )
+    check(Inputs(*tensors.transpose(2, 3)), out.transpose(1, 2))
+    assert b200_attn.stats().served == 1
