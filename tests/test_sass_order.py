@@ -13,6 +13,8 @@ _KERNELS = [
     pytest.param(each, id=f"{each.arch}-{each.name}")
     for each in EXACT_KERNELS
     if each.arch >= 100 and each.features.head_dim == 128
+    # tune's candidates have the default's order in either type.
+    if "bf16" in each.name or each.features.tuning_name == "default"
 ]
 
 

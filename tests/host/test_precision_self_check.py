@@ -209,7 +209,7 @@ def test_check_times_it_beside_the_exact_kernel(b200, monkeypatch, capsys, time,
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: None)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: 0)
     b200.times = {KERNEL: time}
-    assert check.check_all(CPU, 1) == (remark != "TOO SLOW")
+    assert check.check_all(CPU, 1, verbose=True) == (remark != "TOO SLOW")
     report = capsys.readouterr().out
     assert f"{time:.2f} times as long as the exact kernel" in report and remark in report
 

@@ -11,6 +11,7 @@ using std::max;
 using std::min;
 
 #include "common/entries.cuh"
+#include "masks/params.h"
 
 int main() {
   using namespace b200_attn;

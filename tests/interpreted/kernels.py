@@ -23,6 +23,12 @@ class Built(NamedTuple):
         return f"sm_{self.arch}a-{self.name}"
 
     @property
+    def is_sampled(self):
+        """Pacing and polynomials change a few lines, so one build stands for the rest."""
+        is_slight = "paced" in self.tuning or "polynomial" in self.tuning
+        return not is_slight or (self.arch, self.variant.dtype) == (100, torch.bfloat16)
+
+    @property
     def options(self):
         """For `plan_inputs` and `run_inputs`."""
         return {"arch": self.arch, "tuning": self.tuning}

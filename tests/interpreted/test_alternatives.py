@@ -109,14 +109,14 @@ def test_work_moves_between_pairs_and_the_bits_stay(kind, kernel):
     check_that_work_moves(inputs, **gpu)
 
 
-@pytest.mark.parametrize("kernel", _PAIRS, ids=str)
+@pytest.mark.parametrize("kernel", [run(each, is_sampled=each.is_sampled) for each in _PAIRS])
 def test_a_pair_whose_second_cta_has_no_rows(kernel):
     inputs = shapes.plain(Draw(kernel.variant, "cpu"), q_len=64 * TILE + 5, kv_len=TILE + 5)
     assert takes(inputs, kernel)
     check_schedules(inputs, sm_count=5, **kernel.options)
 
 
-@pytest.mark.parametrize("kernel", _PAIRS, ids=str)
+@pytest.mark.parametrize("kernel", [run(each, is_sampled=each.is_sampled) for each in _PAIRS])
 def test_the_first_cta_of_a_pair_issues_the_mmas_of_both(kernel):
     inputs = shapes.plain(Draw(kernel.variant, "cpu"), q_len=4 * TILE, kv_len=2 * TILE)
     _, alone = run_and_count(inputs, arch=kernel.arch)

@@ -12,6 +12,7 @@ from tests.interpreted import workloads
 from tests.interpreted.checks import check_schedules
 from tests.interpreted.kernels import KERNELS, aimed_at
 from tests.interpreted.mutation import Workload
+from tests.interpreted.sampling import run
 from tests.support.cases import Draw
 from tests.support.cases.block_masks import listed, scattered, with_blocks
 from tests.support.cases.case import TILE
@@ -87,7 +88,7 @@ def exempt_lines(ptx):
     return lines
 
 
-@pytest.mark.parametrize("kernel", KERNELS, ids=str)
+@pytest.mark.parametrize("kernel", [run(each, is_sampled=each.is_sampled) for each in KERNELS])
 def test_the_tour_executes_each_barrier_copy_mma_and_store(kernel):
     counts = []
     for index, stop in enumerate(tour(kernel)):

@@ -130,7 +130,7 @@ def test_random_ranges(strain, example, variant, arch):
     check_on_a_random_gpu(choices, strained_inputs(strain, choices, draw), arch=arch, seed=seed)
 
 
-@pytest.mark.parametrize("kernel", ALTERNATIVES, ids=str)
+@pytest.mark.parametrize("kernel", [run(each, is_sampled=each.is_sampled) for each in ALTERNATIVES])
 @pytest.mark.parametrize("example", [run(n, is_sampled=n < 2) for n in range(4)])
 def test_random_on_an_alternative(example, kernel):
     seed = seed_of(example, str(kernel))
