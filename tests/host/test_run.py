@@ -120,7 +120,8 @@ if __name__ == "__main__":
     loaded = output_of("import sys; print(*sys.modules)").split()
     assert "torch" not in loaded and "b200_attn" not in loaded
 """
-    done = run_program(tmp_path, {"main.py": script, "model.py": ATTEND}, "main.py")
+    files = {"main.py": script, "model.py": ATTEND}
+    done = run_program(tmp_path, files, "main.py", OMP_NUM_THREADS="1")  # OpenMP hangs in a fork
     assert done.returncode == 0, done.stderr
     assert re.findall(r"0 served, (\d) declined", done.stdout) == ["2", "3", "4", "1"]
     assert re.findall(r"0 served, (\d) declined", done.stderr) == ["5"]
