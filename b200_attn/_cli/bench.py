@@ -11,6 +11,7 @@ from tqdm import tqdm
 from b200_attn import _functional, _scope, _strict, _text, _torch
 from b200_attn._cli import peers, timing
 from b200_attn._kernels import devices, table
+from b200_attn._pattern import count_blocks
 from b200_attn._selfcheck import probes
 
 OURS = "b200_attn"
@@ -31,13 +32,13 @@ class Blocks:
 
     def mask(self, q_len: int, kv_len: int, device: torch.device) -> torch.Tensor:
         """For all heads and samples. Each row of blocks keeps as many as the others."""
-        rows, columns = -(-q_len // self.size), -(-kv_len // self.size)
+        rows, columns = count_blocks(q_len, self.size), count_blocks(kv_len, self.size)
         generator = torch.Generator(device).manual_seed(2)
         ranks = torch.rand(rows, columns, generator=generator, device=device).argsort()
         return ranks < self.kept(kv_len)
 
     def kept(self, kv_len: int) -> int:
-        return max(1, round(self.density * -(-kv_len // self.size)))
+        return max(1, round(self.density * count_blocks(kv_len, self.size)))
 
 
 @dataclass(frozen=True)

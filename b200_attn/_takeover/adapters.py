@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from b200_attn import InvalidArgument
+from b200_attn._arguments import needs_gradient
 from b200_attn._core import fallback
 from b200_attn._tracing import outside_graph
 from b200_attn.integrations import _flash, _sage
@@ -134,7 +135,7 @@ def sage(original: Any) -> Serve:
         can_take_it = not (
             call.dropout_p != 0
             or any(options.get(name) is not None for name in dropped)
-            or _flash.needs_gradient(call.query, call.key, call.value)  # it has no backward pass
+            or needs_gradient(call.query, call.key, call.value, None)  # it has no backward pass
         )
         return call.compute(has_lse and bool(options["return_lse"]), if_faster=can_take_it)
 

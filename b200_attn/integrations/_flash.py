@@ -70,10 +70,6 @@ def check_batches(q: Tensor, k: Tensor, v: Tensor) -> None:
         )
 
 
-def needs_gradient(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-
-
 def attend(call: Call, with_lse: bool, precision: str | None, if_faster: bool) -> Any:
     """The output and the log-sum-exp. With `if_faster`, None for a call that a patch would leave.
 

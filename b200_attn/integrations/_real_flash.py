@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from b200_attn._arguments import needs_gradient
 from b200_attn.integrations import _flash
 
 FLASH_2, FLASH_3, FLASH_4 = "flash_attn", "flash_attn_interface", "flash_attn.cute"
@@ -49,7 +50,7 @@ def attend(
 def _is_for_the_library(call: _flash.FlashCall) -> bool:
     if call.unserved_option() is not None or call.dropout_p != 0:
         return True
-    if _flash.needs_gradient(call.q, call.k, call.v):
+    if needs_gradient(call.q, call.k, call.v, None):
         return True
     # It has more head sizes and GPUs than we have, but no other devices or dtypes.
     is_half = call.q.dtype in (torch.bfloat16, torch.float16)
