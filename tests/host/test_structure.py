@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch._dynamo  # or a dispatch mode would load it, and have it hooked, within a counted call
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
