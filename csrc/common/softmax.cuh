@@ -10,8 +10,8 @@
 // left P's range, the tile is tried again as a careful one, from the scores that are still in
 // registers.
 //
-// In bf16, huge values can still overflow O. Such work is redone, with careful tiles alone and a
-// reference that keeps the row sum below 1 (scheduler.cuh).
+// In bf16, huge values can still overflow O. Such work is redone, with careful tiles alone and
+// P scaled down to keep the row sum below 1 (scheduler.cuh).
 #pragma once
 
 #include <cfloat>
