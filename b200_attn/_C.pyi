@@ -12,7 +12,7 @@ class Features:
     dtype: str  # "bf16" or "fp16"
     head_dim: int
     masked: bool  # it takes attn_mask and block_mask
-    sparse: bool  # it is masked, and is chosen only where neighbouring query tiles may differ
+    sparse: bool  # it is masked, and gathers the blocks of 64 keys that each query tile keeps
     tuning: int  # 0, or the number by which a call's `tuning` prefers this alternative
     precision: int  # 0 if it is exact, and 1 for 8 bits
     tuning_name: str  # "default", "pairs" and so on
@@ -36,6 +36,8 @@ def forward(*call: Any) -> tuple[Tensor, Tensor | None, int, int]:
     tuning, precision  preferences, which the call may not suit
     pinned             it gets them even where another variant would be faster
     least_density      or None. With it, a pinned and masked 8-bit call is a fork all the same.
+    sol                optional: Sol-Attn's tau, first sink and end of the sinks, and whether the
+                       sinks' own rows run dense. A `block_mask` then receives the routing.
 
     Raises ValueError for an invalid call, and OverflowError for one beyond the kernels' limits.
     """

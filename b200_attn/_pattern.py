@@ -43,8 +43,10 @@ def in_words(pattern: Pattern) -> str:
 
 
 def rows_of_blocks(pattern: Pattern) -> int:
-    """The rows in a block, or 0 if there is no block mask."""
-    return 0 if pattern.block_mask is None else pattern.block_rows
+    """Of a block with 128 keys that would get the same kernel, or 0 if there is no block mask."""
+    if pattern.block_mask is None:
+        return 0
+    return pattern.block_rows if pattern.block_keys % 128 == 0 else BLOCK_UNIT
 
 
 def block_sizes(block_size: BlockSize) -> tuple[int, int]:

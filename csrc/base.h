@@ -44,8 +44,8 @@ inline constexpr int kEightBitHeadDim = 128;
 enum class Masking : int32_t {
   kNone,
   kMasked,  // it takes attn_mask and block_mask
-  // The same, for a family whose CTAs otherwise compute two query tiles over shared key tiles. Here
-  // they compute one, which therefore never pays for a neighbour's blocks.
+  // The same, but each CTA has one query tile, and gathers the blocks of 64 keys that it keeps. It
+  // serves the block masks that would cut a masked kernel's tiles: see sparse/views.h.
   kSparse,
 };
 

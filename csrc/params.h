@@ -7,6 +7,7 @@
 #include "common/work.h"
 #include "eight_bit/scales.h"
 #include "masks/views.h"
+#include "sparse/views.h"
 
 namespace b200_attn {
 
@@ -28,9 +29,9 @@ struct AttentionParams {
   LseView lse;
   Partials partials;
   MaskView mask;
-  BlockMaskView block_mask;
   TileIndex tile_index;
   Scales scales;
+  Gathering gathering;
 };
 
 }  // namespace b200_attn

@@ -17,7 +17,7 @@ _LONG = 2**16
 class Masking(enum.Enum):
     NONE = enum.auto()
     MASKED = enum.auto()  # takes attn_mask and block_mask
-    SPARSE = enum.auto()  # the same, where neighbouring query tiles may keep different blocks
+    SPARSE = enum.auto()  # the same, for blocks that would cut the other's tiles
 
 
 DEFAULT = 0  # the tuning of every variant that is not an alternative to another
@@ -34,7 +34,7 @@ class Features(NamedTuple):
 
 
 # What a call chooses its variant by: the dtype, the head size, whether it has an attn_mask, and
-# the rows in a block of its block_mask, or 0.
+# `_pattern.rows_of_blocks`.
 Needs = tuple[torch.dtype, int, bool, int]
 
 

@@ -47,6 +47,7 @@ class Probe:
     precision: str = _scope.EXACT
     eight_bit_tolerance: Tolerance = SMOOTH_TOLERANCE
     least_density: float | None = None  # with it, an 8-bit probe is a fork
+    sol: tuple[float, int, int, bool] | None = None  # as `_C.forward` takes it
 
     def tolerance(self) -> Tolerance:
         if self.precision == _scope.EXACT:
@@ -133,8 +134,10 @@ def _masked(draw: Draw, variant: table.Features) -> Iterator[Probe]:
         if table.VARIANTS[table.choose(draw.gpu.arch, (draw.dtype, draw.head_dim, False, rows))]
         == variant
     ]
-    yield _narrow_blocks(draw, heights[0])
-    yield from (_unequal_rows(draw, rows) for rows in heights if rows >= 128)
+    yield _under_a_diagonal(draw, heights[0], min(heights[0], 128))
+    yield from (_unequal_rows(draw, rows) for rows in heights)
+    if variant.masking is table.Masking.SPARSE and variant.head_dim == 128:
+        yield _with_a_tail(draw)
 
 
 def _ordinary(draw: Draw, masked: bool) -> Iterator[Probe]:
@@ -205,18 +208,17 @@ def _diagonals_and_sequences(draw: Draw) -> Iterator[Probe]:
 
 
 def _with_staggered_blocks(probe: Probe) -> Probe:
-    """Even query tiles lose their first key tile, and odd ones their last two."""
-    counts = (count_blocks(each.size(2), 128) for each in (probe.query, probe.key))
+    """Even blocks of queries lose their first two blocks of keys, and odd ones their last three."""
+    counts = (count_blocks(each.size(2), 64) for each in (probe.query, probe.key))
     kept = probe.query.new_ones(*counts, dtype=torch.bool)
-    kept[0::2, :1] = kept[1::2, -2:] = False
-    return replace(probe, pattern=Pattern(block_mask=kept))
+    kept[0::2, :2] = kept[1::2, -3:] = False
+    return replace(probe, pattern=Pattern(False, kept, 64, 64))
 
 
-def _narrow_blocks(draw: Draw, rows: int) -> Probe:
-    """Blocks that cut the tiles, under the lower-right diagonal."""
-    kept = draw.normal(2, count_blocks(330, rows), count_blocks(650, 64)) > 0
-    pattern = Pattern(True, kept, rows, 64)
-    return Probe(f"blocks of {rows}x64", *draw.inputs(1, 2, 2, 330, 650), None, True, None, pattern)
+def _under_a_diagonal(draw: Draw, rows: int, keys: int) -> Probe:
+    kept = draw.normal(2, count_blocks(330, rows), count_blocks(650, keys)) > 0
+    inputs, pattern = draw.inputs(1, 2, 2, 330, 650), Pattern(True, kept, rows, keys)
+    return Probe(f"causal blocks of {rows}x{keys}", *inputs, causal=True, pattern=pattern)
 
 
 def _unequal_rows(draw: Draw, rows: int, keys: int = 128) -> Probe:
@@ -231,6 +233,15 @@ def _unequal_rows(draw: Draw, rows: int, keys: int = 128) -> Probe:
     return Probe(f"unequal rows of blocks of {rows}x{keys}", *inputs, pattern=pattern)
 
 
+def _with_a_tail(draw: Draw) -> Probe:
+    """The keys of each block are all alike, so Sol-Attn's tail is exact, whatever it stands for."""
+    query, key, value = draw.inputs(1, 2, 2, 900, 900)
+    tokens = torch.arange(900, device=draw.device)
+    key = key[:, :, tokens // 64]
+    kept = (tokens % 64 < 10 * (tokens // 64 % 9)).view(1, 1, 1, -1)
+    return Probe("a sparse call's tail", query, key, value, kept, sol=(1.0, 880, 900, True))
+
+
 def _in_eight_bits(draw: Draw, variant: table.Features) -> Iterator[Probe]:
     """These variants take no diagonal, and no attn_mask but one of keys."""
     if variant.masking is table.Masking.NONE:
@@ -238,10 +249,12 @@ def _in_eight_bits(draw: Draw, variant: table.Features) -> Iterator[Probe]:
         return
     for probe in itertools.chain(map(_with_masked_keys, _structured(draw)), _forks(draw)):
         yield _with_staggered_blocks(probe) if variant.masking is table.Masking.SPARSE else probe
-    for rows, keys in ((64, 64), (128, 128), (256, 64), (256, 256)):
+    for rows, keys in ((64, 64), (128, 128), (256, 256)):
         chosen = table.choose_eight_bit(draw.gpu.arch, (draw.dtype, draw.head_dim, False, rows))
         if chosen is not None and table.VARIANTS[chosen] == variant:
             yield _unequal_rows(draw, rows, keys)
+    if variant.masking is table.Masking.SPARSE:
+        yield _with_a_tail(draw)
 
 
 def _structured(draw: Draw) -> Iterator[Probe]:
@@ -321,7 +334,7 @@ def call(probe: Probe, with_lse: bool = True) -> tuple[Tensor, Tensor | None]:
     tensors = probe.query, probe.key, probe.value, probe.mask
     options = probe.causal, probe.scale, with_lse, *(probe.pattern or PLAIN)
     preferences = probe.tuning, probe.precision == _scope.EIGHT_BIT, True, probe.least_density
-    out, lse, _, kernel = _C.forward(*tensors, *options, *preferences)
+    out, lse, _, kernel = _C.forward(*tensors, *options, *preferences, probe.sol)
     ran = table.VARIANTS[kernel]
     if (ran.tuning, ran.precision) != (probe.tuning, probe.precision):
         raise RuntimeError(f"the call '{probe.name}' went to {table.name(kernel)}")

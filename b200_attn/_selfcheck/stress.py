@@ -31,9 +31,8 @@ def probe(device: torch.device, variant: table.Features) -> probes.Probe:
     if variant.masking is table.Masking.MASKED:
         mask = (torch.arange(KEYS, device=device) < KEYS - KEYS // 40).view(1, 1, 1, KEYS)
     elif variant.masking is table.Masking.SPARSE:
-        pattern = Pattern(
-            block_mask=draw.normal(count_blocks(q_len, 128), count_blocks(KEYS, 128)) > 0
-        )
+        kept = draw.normal(count_blocks(q_len, 64), count_blocks(KEYS, 64)) > 0
+        pattern = Pattern(False, kept, 64, 64)
     return probes.Probe(
         "video size, twice",
         *inputs,

@@ -4,6 +4,7 @@
 #include <limits>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 #include <utility>
 
 namespace b200_attn::bindings {
@@ -96,6 +97,7 @@ host::Call call_of(CallInputs& inputs, const Options& options, Describe describe
   call.precision = static_cast<Precision>(options.precision);
   call.is_pinned = options.is_pinned;
   call.least_density = options.least_density;
+  call.sol = options.sol;
   if (options.is_causal) {
     call.causality =
         options.is_lower_right ? host::Causality::kLowerRight : host::Causality::kUpperLeft;
@@ -188,6 +190,12 @@ Buffers prepare(Inputs& inputs, host::Call call, bool with_lse, const host::Devi
   buffers.copies += make_usable(inputs.query, call.query) ? 1 : 0;
   buffers.copies += make_usable(inputs.key, call.key) ? 1 : 0;
   buffers.copies += make_usable(inputs.value, call.value) ? 1 : 0;
+  if (call.sol && !call.blocks) {
+    const py::tuple sizes = as_tuple(host::routing_sizes(call));
+    inputs.block_mask = new_empty(sizes, "dtype"_a = torch().boolean);
+    call.blocks = {describe("block_mask", inputs.block_mask, {4, 4}), kBlockUnit, kBlockUnit};
+    call.blocks->mask.address = address_of(inputs.block_mask);
+  }
   const host::Plan& plan = buffers.plan.emplace(host::make_plan(
       host::make_problem(call, out, address_of(buffers.lse)), buffers.choice, device.sm_count));
   if (const size_t bytes = plan.workspace.bytes(); bytes != 0) {
@@ -195,6 +203,15 @@ Buffers prepare(Inputs& inputs, host::Call call, bool with_lse, const host::Devi
     buffers.workspace = new_empty(bytes, "dtype"_a = torch().uint8);
   }
   return buffers;
+}
+
+std::optional<host::Sol> sol_in(const py::args& rest) {
+  if (rest.empty() || rest[0].is_none()) {
+    return std::nullopt;
+  }
+  const auto [tau, first, end, run_dense] =
+      rest[0].cast<std::tuple<double, int64_t, int64_t, bool>>();
+  return host::Sol{tau, first, end, run_dense};
 }
 
 int32_t cuda_ordinal(const Tensor& query) {

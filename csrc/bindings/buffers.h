@@ -35,6 +35,7 @@ struct Options {
   int64_t precision = 0;  // a Precision
   bool is_pinned = false;
   std::optional<double> least_density;
+  std::optional<host::Sol> sol;
 };
 
 struct Buffers {
@@ -61,22 +62,26 @@ int32_t cuda_ordinal(const Tensor& query);
 // 0 for None.
 uint64_t address_of(const Tensor& tensor);
 
+// A call's last argument, which may be None or left out.
+std::optional<host::Sol> sol_in(const pybind11::args& rest);
+
 // Defines a Python function of some `Leading` arguments and then a call's, which _C.pyi lists.
 // It returns `body(leading..., inputs, options, with_lse)`.
 template <class... Leading, class Body>
 void define_for_calls(pybind11::module_& module, const char* name, Body body) {
-  module.def(name, [body](Leading... leading, Tensor query, Tensor key, Tensor value, Tensor mask,
-                          bool is_causal, std::optional<double> scale, bool with_lse,
-                          bool is_lower_right, Tensor block_mask, int64_t block_rows,
-                          int64_t block_keys, Tensor cu_seq_q, Tensor cu_seq_k, int64_t tuning,
-                          int64_t precision, bool is_pinned, std::optional<double> least_density) {
-    return body(leading...,
-                Inputs{std::move(query), std::move(key), std::move(value), std::move(mask),
-                       std::move(block_mask), std::move(cu_seq_q), std::move(cu_seq_k)},
-                Options{is_causal, is_lower_right, scale, block_rows, block_keys, tuning, precision,
-                        is_pinned, least_density},
-                with_lse);
-  });
+  module.def(
+      name, [body](Leading... leading, Tensor query, Tensor key, Tensor value, Tensor mask,
+                   bool is_causal, std::optional<double> scale, bool with_lse, bool is_lower_right,
+                   Tensor block_mask, int64_t block_rows, int64_t block_keys, Tensor cu_seq_q,
+                   Tensor cu_seq_k, int64_t tuning, int64_t precision, bool is_pinned,
+                   std::optional<double> least_density, const pybind11::args& rest) {
+        return body(leading...,
+                    Inputs{std::move(query), std::move(key), std::move(value), std::move(mask),
+                           std::move(block_mask), std::move(cu_seq_q), std::move(cu_seq_k)},
+                    Options{is_causal, is_lower_right, scale, block_rows, block_keys, tuning,
+                            precision, is_pinned, least_density, sol_in(rest)},
+                    with_lse);
+      });
 }
 
 }  // namespace b200_attn::bindings

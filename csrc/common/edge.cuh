@@ -40,7 +40,7 @@ class TileEdge {
     return warp_row_ + Layout::first_row(ptx::fresh_lane_index()) + r * Layout::kRowStep;
   }
 
- protected:
+  template <int kBegin = 0, int kEnd = Layout::kValues>
   __device__ __forceinline__ void apply_edge(float (&s)[Layout::kValues], bool is_empty) const {
     int cols[Layout::kRows];
 #pragma unroll
@@ -48,11 +48,12 @@ class TileEdge {
       cols[r] = is_empty ? 0 : visible_keys(query_row(r)) - first_key();
     }
 #pragma unroll
-    for (int i = 0; i < Layout::kValues; ++i) {
+    for (int i = kBegin; i < kEnd; ++i) {
       if (Layout::col(i) >= cols[Layout::row(i)]) s[i] = -ptx::kInfinity;
     }
   }
 
+ protected:
   const AttentionParams& params_;
   int warp_row_;
   int first_key_;

@@ -78,6 +78,14 @@ class QueryLoader {
 // other's slot.
 enum class Loads { kKeys, kValues, kBoth };
 
+// The time of this many tiles lets the scheduler draw a ticket, and the next Q and K arrive.
+inline constexpr int kNoticeTiles = 4;
+
+__device__ __forceinline__ void ask_for_work(WorkQueue& queue) {
+  queue.wants_work.arrive_for_warp();
+  __syncwarp();
+}
+
 // K and V tiles alternate in one ring. In a cluster each CTA fetches half of a tile's rows and
 // multicasts them, so a slot is empty only once the readers of both CTAs have left it. Where the
 // pair shares each MMA, a CTA needs only its own half: of K's keys, and of V's features.
@@ -97,7 +105,7 @@ class KeyValueLoader {
       bool has_asked = kLoads == Loads::kValues;
       for (bool has_next = true; has_next;) {
         if (!has_asked && walk.tiles_left() <= kNoticeTiles) {
-          ask_for_work();
+          ask_for_work(storage_.queue);
           has_asked = true;
         }
         if constexpr (Config::kNotesTiles && kLoads == Loads::kKeys) {
@@ -109,7 +117,7 @@ class KeyValueLoader {
           has_next = walk.next();
         }
       }
-      if (!has_asked) ask_for_work();
+      if (!has_asked) ask_for_work(storage_.queue);
     }
   }
 
@@ -120,14 +128,6 @@ class KeyValueLoader {
  private:
   using KeyTile = typename Storage::KeyTile;
   using Position = RingPosition<Config::kRingSlots>;
-
-  // The time of this many tiles lets the scheduler draw a ticket, and the next Q and K arrive.
-  static constexpr int kNoticeTiles = 4;
-
-  __device__ __forceinline__ void ask_for_work() const {
-    storage_.queue.wants_work.arrive_for_warp();
-    __syncwarp();
-  }
 
   // `tile` is a walk or a TileNote.
   template <class KeyTileAt>

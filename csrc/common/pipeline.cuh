@@ -12,6 +12,7 @@ template <int kSlots>
 class RingPosition {
  public:
   __device__ __forceinline__ uint32_t slot() const { return count_ % kSlots; }
+  __device__ __forceinline__ uint32_t barrier() const { return slot(); }  // the full one
   __device__ __forceinline__ uint32_t parity() const { return count_ / kSlots; }
   __device__ __forceinline__ uint32_t previous_slot() const {
     return (count_ + kSlots - 1) % kSlots;
@@ -28,7 +29,7 @@ class RingPosition {
   uint32_t count_ = 0;
 };
 
-template <int kSlots>
+template <int kSlots, int kFullBarriers = kSlots>
 struct RingBarriers {
   using Position = RingPosition<kSlots>;
 
@@ -38,6 +39,8 @@ struct RingBarriers {
       full[slot].init(1);
       empty[slot].init(readers);
     }
+#pragma unroll
+    for (int spare = kSlots; spare < kFullBarriers; ++spare) full[spare].init(1);
   }
 
   // A fresh barrier passes a wait for parity 1, so the first lap does not block.
@@ -49,14 +52,18 @@ struct RingBarriers {
 #pragma unroll 1
     for (int slot = 0; slot < kSlots; ++slot) wait_empty(next.take());
   }
-  __device__ __forceinline__ void wait_full(Position at) { full[at.slot()].wait(at.parity()); }
+  template <class At>
+  __device__ __forceinline__ void wait_full(At at) {
+    full[at.barrier()].wait(at.parity());
+  }
   // The vote tells ptxas that the whole warp agrees.
-  __device__ __forceinline__ bool is_full(Position at) {
-    return !ptx::any_lane(!full[at.slot()].test(at.parity()));
+  template <class At>
+  __device__ __forceinline__ bool is_full(At at) {
+    return !ptx::any_lane(!full[at.barrier()].test(at.parity()));
   }
 
-  ptx::Mbarrier full[kSlots];   // the loader arrives, and TMA credits the tile's bytes
-  ptx::Mbarrier empty[kSlots];  // each reader arrives once it has finished with the tile
+  ptx::Mbarrier full[kFullBarriers];  // the loader arrives, and TMA credits the tile's bytes
+  ptx::Mbarrier empty[kSlots];        // each reader arrives once it has finished with the tile
 };
 
 }  // namespace b200_attn

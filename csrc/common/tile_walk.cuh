@@ -174,7 +174,7 @@ class NotedWalk {
   TileNote note_;
 };
 
-// The tiles that a CTA's query tiles keep.
+// The tiles that a CTA's query tiles keep. A sparse kernel has walks of its own.
 template <class Config>
 using KeptWalk =
     std::conditional_t<Config::kMasked, MaskedWalk<Config::kQueryTiles == 2>, DenseWalk>;

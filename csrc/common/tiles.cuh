@@ -54,20 +54,40 @@ class Operand {
     return describe(step * 16 * kPanelRowBytes, TileType::kPanelBytes);
   }
 
+  // Quantised V of two gathered blocks. Each has rows of 64 keys, under the 64-byte swizzle.
+  template <int kHalfBytes>
+  __device__ __forceinline__ uint64_t along_cols_of_halves(int step) const {
+    return describe<8 * kBlockUnit, kSwizzle64>(step / 2 * kHalfBytes + step % 2 * 32, 0);
+  }
+
   // Keeps the compiler from putting off the constructor's work until the first use.
   __device__ __forceinline__ void pin() { ptx::pin(start_); }
 
  private:
-  template <uint32_t kStrideBytes = 8 * kPanelRowBytes>
+  static constexpr uint32_t kSwizzle128 = 1U << 30;
+  static constexpr uint32_t kSwizzle64 = 1U << 31;
+
+  template <uint32_t kStrideBytes = 8 * kPanelRowBytes, uint32_t kSwizzle = kSwizzle128>
   __device__ __forceinline__ uint64_t describe(uint32_t offset, uint32_t leading_bytes) const {
-    constexpr uint32_t kSwizzle128 = 1U << 30;
     constexpr uint32_t kVersion = __CUDA_ARCH__ >= 1000 ? 1U << 14 : 0;
-    constexpr uint32_t kHigh = kSwizzle128 | kVersion | kStrideBytes >> 4;
+    constexpr uint32_t kHigh = kSwizzle | kVersion | kStrideBytes >> 4;
     const uint32_t low = start_ + ((offset >> 4) | (leading_bytes >> 4) << 16);
     return uint64_t{kHigh} << 32 | low;
   }
 
   uint32_t start_;
 };
+
+// One step of PV's reduction.
+template <class Config, class TileType>
+__device__ __forceinline__ uint64_t values_at(const Operand<TileType>& values, int step) {
+  if constexpr (!Config::kValuesAreTransposed) {
+    return values.along_rows(step);
+  } else if constexpr (Config::kGathers) {
+    return values.template along_cols_of_halves<Config::kValueHalfBytes>(step);
+  } else {
+    return values.along_cols(step);
+  }
+}
 
 }  // namespace b200_attn

@@ -73,6 +73,7 @@ struct Variant : Operands {
   static constexpr Masking kMasking = kMasking_;
   static constexpr Tuning kTuning = kTuning_;
   static constexpr bool kMasked = kMasking != Masking::kNone;
+  static constexpr bool kGathers = kMasking == Masking::kSparse;
   static constexpr bool kIsEightBit = Operands::kPrecision == Precision::kEightBit;
   static_assert(!kIsEightBit || kHeadDim == kEightBitHeadDim);
 

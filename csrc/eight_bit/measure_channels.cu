@@ -1,4 +1,5 @@
 // The first pass of an 8-bit call: the ChannelRanges of K and V, with a CTA for each run of tiles.
+#include "eight_bit/params.h"
 #include "eight_bit/used_keys.cuh"
 #include "helpers/tickets.cuh"
 #include "ptx/math.cuh"
@@ -39,10 +40,19 @@ struct Ranges {
   }
 };
 
+// Returns how many of the tile's keys are used.
 template <DataType kType>
-__device__ __forceinline__ void see_tile(Ranges& ranges, const RowBlock& tile,
-                                         const UsedKeys& used) {
+__device__ __forceinline__ int see_tile(Ranges& ranges, const RowBlock& tile, const KeyBits& used) {
+  static_assert(2 * kRowStep == 32, "a thread has two keys of each word");
   const int first = static_cast<int>(threadIdx.x) / kRowLanes;
+  uint32_t own_bits = 0;
+  int count = 0;
+#pragma unroll
+  for (int word = 0; word < kKeyTile / 32; ++word) {
+    const uint32_t bits = used_keys(used, tile, 32 * word);
+    own_bits |= ((bits >> first & 1) | (bits >> first >> kRowStep & 1) << 1) << 2 * word;
+    count += __popc(bits);
+  }
   uint4 chunks[kKeyTile / kRowStep];
 #pragma unroll
   for (int i = 0; i < kKeyTile / kRowStep; ++i) {
@@ -50,21 +60,22 @@ __device__ __forceinline__ void see_tile(Ranges& ranges, const RowBlock& tile,
   }
 #pragma unroll
   for (int i = 0; i < kKeyTile / kRowStep; ++i) {
-    if (used.has(first + i * kRowStep)) ranges.see<kType>(chunks[i]);
+    if ((own_bits >> i & 1) != 0) ranges.see<kType>(chunks[i]);
   }
+  return count;
 }
 
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(kHelperThreads, kMeasureCtasPerSm)
     measure_channels(const __grid_constant__ ChannelParams params) {
-  __shared__ bool flags[kKeyTile];
   __shared__ float parts[3][kRowStep][kEightBitHeadDim];
   const int head = params.runs.divide(static_cast<int>(blockIdx.x));
   const int first_tile =
       (static_cast<int>(blockIdx.x) - head * params.runs.value) * params.run_tiles;
   const bool is_key = head < params.k_heads;
   const RowBlocks& tensor = is_key ? params.k : params.v;
+  const KeyBits& used = is_key ? params.used_in_k : params.used_in_v;
 
   ptx::follow_previous_kernel();
   if (eight_bits_lost(params.fork_tickets_address)) return;
@@ -73,14 +84,8 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads, kMeasureCtasPerSm)
 #pragma unroll 1
   for (int i = first_tile; i < min(first_tile + params.run_tiles, tensor.blocks.value); ++i) {
     const RowBlock tile(tensor, is_key ? head : head - params.k_heads, i);
-    const UsedKeys used(params.use, tile, flags);
-    keys += used.count();
-    if (used.count() == 0) continue;
-    if (params.dtype == DataType::kBf16) {
-      see_tile<DataType::kBf16>(ranges, tile, used);
-    } else {
-      see_tile<DataType::kFp16>(ranges, tile, used);
-    }
+    keys += params.dtype == DataType::kBf16 ? see_tile<DataType::kBf16>(ranges, tile, used)
+                                            : see_tile<DataType::kFp16>(ranges, tile, used);
   }
 
 #pragma unroll

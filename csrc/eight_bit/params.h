@@ -18,14 +18,6 @@ struct ForkParams {
   uint64_t exact_tickets_address = 0;
 };
 
-// Which keys of a head some query may see. The others must not set a scale or a mean.
-struct KeyUse {
-  MaskView mask;  // bool and the same for every row, or absent
-  BlockMaskView block_mask;
-  int32_t q_heads = 0;
-  Divisor block_rows;  // distinct rows of block_mask
-};
-
 // Of one channel, over the used keys in a run of tiles.
 struct alignas(16) ChannelRange {
   float sum;  // times kSumScale, so that it cannot overflow
@@ -40,7 +32,7 @@ inline constexpr int kMeasureCtasPerSm = 3;
 // For measure_channels and finish_channels. The heads of K come first, and then those of V.
 struct ChannelParams {
   RowBlocks k, v;
-  KeyUse use;
+  KeyBits used_in_k, used_in_v;  // see used_keys.cuh
   DataType dtype = DataType::kBf16;
   int32_t k_heads = 0;  // in the whole batch
   int32_t run_tiles = 0;
@@ -55,11 +47,12 @@ B200_ATTN_HOST_DEVICE constexpr int quantise_ctas_per_sm(int arch) { return arch
 
 struct QuantiseParams {
   RowBlocks q, k, v;
-  KeyUse use;
+  KeyBits used_in_k, used_in_v;  // see used_keys.cuh
   DataType dtype = DataType::kBf16;
   LogScale log_scale;
   Divisor k_group;               // query heads per K head
   int32_t interleaves_keys = 0;  // see quantise_values.cuh
+  int32_t by_blocks = 0;         // for a sparse kernel: each block of 64 keys stands by itself
   uint64_t k_channels_address = 0;
   Scales scales;
   // Bytes [batch, head, row, feature] for Q and K, and [batch, head, key tile, feature, key] for V.

@@ -12,8 +12,7 @@ constexpr int kCtasPerSm = quantise_ctas_per_sm(__CUDA_ARCH__ / 10);
 struct Scratch {
   TransposedTile transposed;
   float means[kEightBitHeadDim];
-  float of_warps[kHelperThreads / kWarpSize];
-  bool flags[kKeyTile];
+  OfWarps of_warps;
 };
 
 // The threads must meet before they read them.
@@ -40,13 +39,11 @@ __device__ __forceinline__ void quantise_blocks(const QuantiseParams& params, Sc
     next -= tensor.count;
   };
   for_own_blocks(params.v, [&](const RowBlock& tile, int index) {
-    const UsedKeys used(params.use, tile, scratch.flags);
-    quantise_values<kType>(params, tile, index, used, scratch.transposed);
+    quantise_values<kType>(params, tile, index, scratch.transposed);
   });
   for_own_blocks(params.k, [&](const RowBlock& tile, int index) {
     fetch_means(params, tile.batch, tile.head, scratch);
-    const UsedKeys used(params.use, tile, scratch.flags);
-    quantise_keys<kType>(params, tile, index, used, scratch.means, scratch.of_warps);
+    quantise_keys<kType>(params, tile, index, scratch.means, scratch.of_warps);
   });
   for_own_blocks(params.q, [&](const RowBlock& block, int /*index*/) {
     fetch_means(params, block.batch, params.k_group.divide(block.head), scratch);

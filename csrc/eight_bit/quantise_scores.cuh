@@ -1,9 +1,11 @@
-// Quantises a block of Q or K to INT8, with a scale for each row of Q, and one for each tile of K.
+// Quantises a block of Q or K to INT8, with a scale for each row of Q, and one for each tile of K
+// or each of its two blocks.
 //
 // K first loses its mean, which moves all the scores of a row alike. Both are then rotated, which
 // leaves their products as they are, but spreads a large channel over all the others.
 #pragma once
 
+#include "eight_bit/params.h"
 #include "eight_bit/used_keys.cuh"
 #include "ptx/math.cuh"
 
@@ -133,42 +135,54 @@ __device__ __forceinline__ void quantise_queries(const QuantiseParams& params,
   }
 }
 
+using OfWarps = float[RowQuarter::kRows][kHelperThreads / kWarpSize];
+
 // `index` counts the tiles of every head. `of_warps` is room in shared memory.
 template <DataType kType>
 __device__ __forceinline__ void quantise_keys(const QuantiseParams& params, const RowBlock& tile,
-                                              int index, const UsedKeys& used, const float* means,
-                                              float* of_warps) {
+                                              int index, const float* means, OfWarps& of_warps) {
+  static_assert(RowQuarter::kRowStep == kBlockUnit, "a thread has a row of each block");
   RowQuarter rows[RowQuarter::kRows];
-#pragma unroll
-  for (int r = 0; r < RowQuarter::kRows; ++r) rows[r].load<kType>(tile, r);
-
-  float largest = 0.0F;
+  bool is_used[RowQuarter::kRows];
 #pragma unroll
   for (int r = 0; r < RowQuarter::kRows; ++r) {
-    const bool is_used = used.has(RowQuarter::row(r));
+    rows[r].load<kType>(tile, r);
+    is_used[r] = (used_keys(params.used_in_k, tile, RowQuarter::row(r)) & 1) != 0;
+  }
+  __syncthreads();  // for the means
+
+#pragma unroll
+  for (int r = 0; r < RowQuarter::kRows; ++r) {
 #pragma unroll
     for (int i = 0; i < RowQuarter::kValues; ++i) {
-      rows[r].x[i] = is_used ? rows[r].x[i] - means[RowQuarter::channel(i)] : 0.0F;
+      rows[r].x[i] = is_used[r] ? rows[r].x[i] - means[RowQuarter::channel(i)] : 0.0F;
     }
     rows[r].rotate();
-    largest = fmaxf(largest, rows[r].largest());
+    const float largest = ptx::largest_in_warp(rows[r].largest());
+    if (ptx::lane_index() == 0) of_warps[r][threadIdx.x / kWarpSize] = largest;
   }
-  largest = ptx::largest_in_warp(largest);
-  if (ptx::lane_index() == 0) of_warps[threadIdx.x / kWarpSize] = largest;
   __syncthreads();
+  float largest[RowQuarter::kRows] = {};
 #pragma unroll
-  for (int warp = 0; warp < kHelperThreads / kWarpSize; ++warp)
-    largest = fmaxf(largest, of_warps[warp]);
+  for (int r = 0; r < RowQuarter::kRows; ++r) {
+#pragma unroll
+    for (const float of_warp : of_warps[r]) largest[r] = fmaxf(largest[r], of_warp);
+  }
+  if (params.by_blocks == 0) largest[0] = largest[1] = fmaxf(largest[0], largest[1]);
 
 #pragma unroll
   for (int r = 0; r < RowQuarter::kRows; ++r) {
     const int64_t row =
         int64_t{tile.flat_head} * params.k.rows + tile.first_row + RowQuarter::row(r);
     if (tile.has_row(RowQuarter::row(r)))
-      rows[r].store(params.k_address + row * kEightBitHeadDim, largest);
+      rows[r].store(params.k_address + row * kEightBitHeadDim, largest[r]);
   }
-  if (threadIdx.x == 0) {
-    ptx::global_pointer<float>(params.scales.k_address)[index] = RowQuarter::scale_of(largest);
+  if (threadIdx.x != 0) return;
+  const float2 scales{RowQuarter::scale_of(largest[0]), RowQuarter::scale_of(largest[1])};
+  if (params.by_blocks != 0) {
+    ptx::global_pointer<float2>(params.scales.k_address)[index] = scales;
+  } else {
+    ptx::global_pointer<float>(params.scales.k_address)[index] = scales.x;
   }
 }
 

@@ -2,6 +2,7 @@
 // Hopper's 8-bit products cannot.
 #pragma once
 
+#include "eight_bit/params.h"
 #include "eight_bit/used_keys.cuh"
 #include "ptx/math.cuh"
 
@@ -18,6 +19,17 @@ class TransposedTile {
     return chunks_[channel][index ^ (channel / 4 % kRowChunks)];
   }
 
+  // The i-th chunk that goes to global memory.
+  __device__ __forceinline__ uint4& in_rows(int i) { return chunk(i / kRowChunks, i % kRowChunks); }
+
+  // The same for two blocks, each with rows of 64 keys. TMA copies them under the 128-byte swizzle,
+  // which leaves the 64-byte one if the rows 8 to 15 of every 16 have changed places in pairs.
+  __device__ __forceinline__ uint4& in_blocks(int i) {
+    constexpr int kHalfChunks = kRowChunks / 2;
+    const int row = i / kHalfChunks % kEightBitHeadDim;
+    return chunk(row ^ (row / 8 % 2), i / (kChunks / 2) * kHalfChunks + i % kHalfChunks);
+  }
+
  private:
   uint4 chunks_[kEightBitHeadDim][kRowChunks];
 };
@@ -27,20 +39,21 @@ class TransposedTile {
 // on.
 template <DataType kType>
 __device__ __forceinline__ void quantise_values(const QuantiseParams& params, const RowBlock& tile,
-                                                int index, const UsedKeys& used,
-                                                TransposedTile& transposed) {
+                                                int index, TransposedTile& transposed) {
   static_assert(kHelperThreads / kWarpSize == TransposedTile::kRowChunks);
   const int warp = ptx::warp_index();
   const int lane = ptx::lane_index();
   uint2 values[16];
+  const uint32_t used = used_keys(params.used_in_v, tile, 16 * warp);
   uint32_t used_places = 0;
 #pragma unroll
   for (int place = 0; place < 16; ++place) {
     const int interleaved = place / 4 * 2 + place % 4 / 2 * 8 + place % 2;
-    const int key = 16 * warp + (params.interleaves_keys != 0 ? interleaved : place);
-    values[place] = tile.row<uint2>(key)[lane];
-    used_places |= uint32_t{used.has(key)} << place;
+    const int key = params.interleaves_keys != 0 ? interleaved : place;
+    values[place] = tile.row<uint2>(16 * warp + key)[lane];
+    used_places |= (used >> key & 1) << place;
   }
+  __syncthreads();  // the tile before has left `transposed`
 
   const Channel* channels = ptx::global_pointer<const Channel>(params.scales.v_address) +
                             int64_t{tile.flat_head} * kEightBitHeadDim;
@@ -68,7 +81,7 @@ __device__ __forceinline__ void quantise_values(const QuantiseParams& params, co
 #pragma unroll
   for (int first = 0; first < TransposedTile::kChunks; first += kHelperThreads) {
     const int i = first + thread;
-    out[i] = transposed.chunk(i / TransposedTile::kRowChunks, i % TransposedTile::kRowChunks);
+    out[i] = params.by_blocks != 0 ? transposed.in_blocks(i) : transposed.in_rows(i);
   }
 }
 

@@ -22,7 +22,7 @@ struct alignas(8) Channel {
 // What an 8-bit kernel needs beside its quantised tensors.
 struct Scales {
   uint64_t q_address = 0;  // QueryScale [batch, q head, query]
-  uint64_t k_address = 0;  // float [batch, k head, key tile]
+  uint64_t k_address = 0;  // float [batch, k head, key tile], or for a sparse kernel two a tile
   uint64_t v_address = 0;  // Channel [batch, v head, feature]
   int32_t k_heads = 0;
   int32_t v_heads = 0;

@@ -38,7 +38,8 @@ class FollowingReference {
 template <class Config>
 class EightBitSoftmaxWarp : StageRows<Config> {
   using Rows = StageRows<Config>;
-  using Rows::barriers, Rows::send_factor, Rows::store_p, Rows::finish_item, Rows::warp_row;
+  using Rows::barriers, Rows::send_factor, Rows::store_p, Rows::finish_item, Rows::warp_row,
+      Rows::mask_of;
   using Rows::params_, Rows::storage_, Rows::stage_, Rows::scores_, Rows::entries_;
   using Scores = float[kKeyTile];
   static constexpr int kChunk = 64;  // keys in one store of P
@@ -55,26 +56,30 @@ class EightBitSoftmaxWarp : StageRows<Config> {
  private:
   __device__ __forceinline__ void compute(const Work& work) {
     const QueryScale scale = query_scale(params_, work, warp_row(work) + ptx::fresh_lane_index());
-    const KeyScales key_scales(params_, work);
+    const KeyScales<Config> key_scales(params_, work);
     StageWalk<Config> walk;
     walk.start(params_, work, stage_);
     FollowingReference reference;
     float sum = 0.0F;
     bool has_o = false;
     do {
-      const float unit = scale.base2 * key_scales.at(params_, walk);
+      const MaskOf<Config> mask = mask_of(work, walk);
+      const ScalesOf<Config> scales = key_scales.at(params_, walk);
       Scores s;
       load_scores(s);
-      const TileMask<Config> mask(params_, work, warp_row(work), walk);
-      if (!mask.changes_nothing()) mask.drop_keys(s, entries_);
-      ByteTile<ScoreLayout> tile;
-      tile.measure(s, 0, unit);
+      if (!mask.changes_nothing()) {
+        apply_mask<Config>(
+            s, mask, entries_, [&](int /*r*/) { return scale.base2; }, scales);
+      }
+      ByteTile<Config> tile;
+      tile.measure(s, 0, scale.base2, scales);
       const float factor = reference.follow(tile.top(0));
       if (has_o) send_factor(factor);
       has_o = true;
       tile.to_bytes(s, 0, reference.value() - tile.top(0));
       // P has no NaN to carry that of a scale, so the sum does.
-      sum = fmaf(sum, factor, fmaf(unit, 0.0F, store_probabilities(s)));
+      const float nan_or_zero = isnan(tile.top(0)) ? tile.top(0) : 0.0F;
+      sum = fmaf(sum, factor, nan_or_zero + store_probabilities(s));
     } while (walk.next());
     finish_item(work, eight_bit_total(reference.value(), sum, scale));
   }

@@ -10,12 +10,12 @@
 //
 // Each slot of the ring ends in eight constant rows. After V they are ones, so that PV gives the
 // row sums too. After K they are for a first wgmma, which fills the accumulators with kSeed.
+// A gathered tile of V has such ones after each of its blocks.
 #pragma once
 
 #include "common/tile_walk.cuh"
 #include "eight_bit/bytes.cuh"
 #include "eight_bit/sm90_rows.cuh"
-#include "masks/tile_mask.cuh"
 #include "ptx/wgmma.cuh"
 #include "sm90/epilogue.cuh"
 #include "sm90/handover.cuh"
@@ -31,23 +31,35 @@ inline constexpr uint32_t kOnes = 0x38383838;  // in e4m3
 // Called by the whole CTA, before it first meets. K and V take the slots in turn.
 template <class Config>
 __device__ __forceinline__ void write_constants(Storage<Config>& storage) {
-  constexpr int kWords = sizeof(storage.kv[0].constants) / sizeof(uint32_t);
+  constexpr int kWords = 8 * kPanelRowBytes / sizeof(uint32_t);
   if (threadIdx.x >= kWords) return;
+  const auto fill = [&](int slot, int offset, uint32_t word) {
+    auto* bytes = reinterpret_cast<uint8_t*>(&storage.kv[slot]);
+    reinterpret_cast<uint32_t*>(bytes + offset)[threadIdx.x] = word;
+  };
+  constexpr int kTileBytes = Storage<Config>::KeyTile::kBytes;
 #pragma unroll
-  for (int slot = 0; slot < Config::kRingSlots; ++slot) {
-    auto* words = reinterpret_cast<uint32_t*>(storage.kv[slot].constants.bytes);
-    words[threadIdx.x] = slot % 2 == 0 ? kSeedConstants : kOnes;
+  for (int slot = 0; slot < Config::kRingSlots; slot += 2) {
+    fill(slot, kTileBytes, kSeedConstants);
+    if constexpr (Config::kGathers) {
+      fill(slot + 1, kTileBytes / 2, kOnes);
+      fill(slot + 1, kTileBytes / 2 + Config::kValueHalfBytes, kOnes);
+    } else {
+      fill(slot + 1, kTileBytes, kOnes);
+    }
   }
   ptx::fence_proxy_async();
 }
 
-// Where a tile of K lies in the ring. Its V is in the next slot.
+// Where a tile of K lies in the ring. Its V is in the next slot, and has the next full barrier.
 template <class Config>
 struct SlotPair {
-  using Position = RingPosition<Config::kRingSlots / 2>;
+  using Position = ReaderPosition<Config, /*kSlotsAtOnce=*/2>;
 
   __device__ __forceinline__ uint32_t k_slot() const { return 2 * position.slot(); }
   __device__ __forceinline__ uint32_t v_slot() const { return k_slot() + 1; }
+  __device__ __forceinline__ uint32_t k_barrier() const { return 2 * position.barrier(); }
+  __device__ __forceinline__ uint32_t v_barrier() const { return k_barrier() + 1; }
 
   Position position;
 };
@@ -55,7 +67,7 @@ struct SlotPair {
 template <class Config>
 class EightBitConsumer {
   using Layout = typename Config::Scores;
-  using Walk = std::conditional_t<Config::kNotesTiles, NotedWalk, DenseWalk>;
+  using Walk = ReaderWalk<Config>;
   using Slots = SlotPair<Config>;
   using Queries = Operand<typename Storage<Config>::QueryTile>;
   using Bits = uint32_t[Layout::kValues];  // of S, as QK leaves it
@@ -75,32 +87,33 @@ class EightBitConsumer {
   __device__ __forceinline__ void run() {
     WorkReader works(storage_.queue);
     for (Work work; works.take(work);) compute(work);
-    WarpStore::wait_until_written();
+    if constexpr (Config::kOutputRows > 0) WarpStore::wait_until_written();
   }
 
  private:
   __device__ __forceinline__ void compute(const Work& work) {
     const int warp_row = work.first_row + cta_row<Config>(params_) + warp_ * Config::kWarpRows;
     WeightedRows rows(params_, work, warp_row + Layout::first_row(ptx::fresh_lane_index()));
-    const KeyScales key_scales(params_, work);
+    const KeyScales<Config> key_scales(params_, work);
+    const auto row_scale = [&](int r) { return rows.scale(r); };
     const auto q_position = q_position_.take();
     storage_.q_ring.wait_full(q_position);
     const Queries q(storage_.q, q_position.slot(), Config::group_row(warp_ / 4));
     Bits bits;
     Scores s;
-    ByteTile<Layout> tile;
+    ByteTile<Config> tile;
     Fragments p;
 
     Walk walk;
     walk.start(params_, work, 0);
     Slots slots = wait_for_keys(walk);
-    const float first_scale = key_scales.at(params_, walk);
+    const ScalesOf<Config> first_scales = key_scales.at(params_, walk);
     issue_qk(bits, q, slots);
     finish_qk<0>(s, bits, slots);
-    if (const TileMask<Config> mask(params_, work, warp_row, walk); !mask.changes_nothing()) {
-      mask.drop_keys(s, entries_);
+    if (const MaskOf<Config> mask(params_, work, warp_row, walk); !mask.changes_nothing()) {
+      apply_mask<Config>(s, mask, entries_, row_scale, first_scales);
     }
-    to_bytes(s, tile, rows, first_scale);
+    to_bytes(s, tile, rows, first_scales);
     pack(p, s);
 
     Product pv = {};
@@ -108,7 +121,7 @@ class EightBitConsumer {
       const Slots previous = slots;
       slots = wait_for_keys(walk);
       issue_qk(bits, q, slots);
-      float key_scale = key_scales.at(params_, walk);
+      ScalesOf<Config> scales = key_scales.at(params_, walk);
       // This passes at once. Without it, ptxas takes `pv` to be in flight, and waits for QK
       // (C7517).
       ptx::wgmma_wait_group<1>();
@@ -119,13 +132,14 @@ class EightBitConsumer {
       rows.weigh(tile);
 
       finish_qk<1>(s, bits, slots);
-      // No 8-bit call has a diagonal, so only the first tile of a walk can cross the edge.
-      if (const TileMask<Config> mask(params_, work, warp_row, walk); !mask.is_full()) {
-        mask.drop_keys(s, entries_);
+      // No 8-bit call has a diagonal, so a walk meets the edge first, or a list marks it.
+      if (const MaskOf<Config> mask(params_, work, warp_row, walk); !mask.is_full()) {
+        apply_mask<Config>(s, mask, entries_, row_scale, scales);
       }
-      to_bytes(s, tile, rows, key_scale);
+      to_bytes(s, tile, rows, scales);
       ptx::pin(s);
-      ptx::hold_back(key_scale, params_.cluster_size);  // or ptxas lifts the wait above the bytes
+      ptx::hold_back(scales.of_parts[0],
+                     params_.cluster_size);  // or ptxas lifts the wait above the bytes
       finish_pv(pv, previous);
       pack(p, s);
     }
@@ -144,8 +158,9 @@ class EightBitConsumer {
 
   __device__ __forceinline__ Slots wait_for_keys(Walk& walk) {
     const Slots slots{kv_position_.take()};
-    storage_.kv_ring.full[slots.k_slot()].wait(slots.position.parity());
-    if constexpr (Config::kNotesTiles) walk.arrive_at(storage_.notes[slots.k_slot()]);
+    storage_.kv_ring.full[slots.k_barrier()].wait(slots.position.parity());
+    read_note(storage_, slots.k_barrier(), warp_, walk);
+    if constexpr (Config::kGathers) kv_position_.skip(walk.tiles_to_skip());
     return slots;
   }
 
@@ -174,10 +189,11 @@ class EightBitConsumer {
     for (int i = 0; i < Layout::kValues; ++i) s[i] = __uint_as_float(bits[i]);
   }
 
-  static __device__ __forceinline__ void to_bytes(Scores& s, ByteTile<Layout>& tile,
-                                                  const WeightedRows& rows, float key_scale) {
+  static __device__ __forceinline__ void to_bytes(Scores& s, ByteTile<Config>& tile,
+                                                  const WeightedRows& rows,
+                                                  ScalesOf<Config> scales) {
 #pragma unroll
-    for (int r = 0; r < Layout::kRows; ++r) tile.measure(s, r, rows.scale(r) * key_scale);
+    for (int r = 0; r < Layout::kRows; ++r) tile.measure(s, r, rows.scale(r), scales);
 #pragma unroll
     for (int r = 0; r < Layout::kRows; ++r) tile.to_bytes(s, r);
   }
@@ -195,13 +211,13 @@ class EightBitConsumer {
   }
 
   __device__ __forceinline__ void issue_pv(Product& pv, const Fragments& p, Slots slots) const {
-    storage_.kv_ring.full[slots.v_slot()].wait(slots.position.parity());
+    storage_.kv_ring.full[slots.v_barrier()].wait(slots.position.parity());
     const Operand values(storage_.kv, slots.v_slot());
     ptx::discard(pv);
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      ptx::wgmma_e4m3(pv, p[step], values.along_cols(step), step > 0);
+      ptx::wgmma_e4m3(pv, p[step], values_at<Config>(values, step), step > 0);
     }
     ptx::wgmma_commit_group();
   }

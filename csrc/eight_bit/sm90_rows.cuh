@@ -26,7 +26,8 @@ class WeightedRows {
   __device__ __forceinline__ float scale(int r) const { return scales_[r].base2; }
 
   // The weights have a float's range, so the reference hardly ever moves after the first tile.
-  __device__ __forceinline__ void weigh(const ByteTile<Layout>& tile) {
+  template <class Config>
+  __device__ __forceinline__ void weigh(const ByteTile<Config>& tile) {
     const float lead = fmaxf(tile.top(0) - references_[0], tile.top(1) - references_[1]);
     if (ptx::any_lane(lead > kLazyBits)) {
 #pragma unroll

@@ -33,7 +33,7 @@ class RowBlock {
     return ptx::global_pointer<const Vector>(tensor_.address + offset * kElementBytes);
   }
 
-  __device__ __forceinline__ int heads() const { return tensor_.heads.value; }
+  __device__ __forceinline__ int length() const { return tensor_.rows; }
 
   const int flat_head, batch, head, first_row;
 

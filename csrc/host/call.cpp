@@ -7,6 +7,8 @@
 #include <string>
 #include <utility>
 
+#include "sparse/params.h"
+
 namespace b200_attn::host {
 namespace {
 
@@ -81,6 +83,10 @@ bool broadcasts(const Extents& sizes, const Extents& target) {
                     [](int64_t size, int64_t wanted) { return size == 1 || size == wanted; });
 }
 
+bool is_grouped(const Call& call) {
+  return std::min(call.key.sizes[kHead], call.value.sizes[kHead]) < call.query.sizes[kHead];
+}
+
 void check_mask(const TensorInfo& mask, const Call& call) {
   if (mask.dtype != ScalarType::kBool && mask.dtype != ScalarType::kFp32 &&
       mask.dtype != call.query.dtype) {
@@ -147,6 +153,35 @@ MaskView mask_view(const TensorInfo& mask) {
   return {mask.address, stride(0), stride(1), stride(2), stride(3), mask_type(mask.dtype)};
 }
 
+void check_sol(const Sol& sol, const Call& call) {
+  const Extents& sizes = call.query.sizes;
+  const MaskView mask = call.mask ? mask_view(*call.mask) : MaskView{};
+  if (call.key.sizes[kRow] != sizes[kRow] || call.causality != Causality::kNone || call.packed) {
+    throw std::invalid_argument("sparse needs equal lengths, and is not causal or packed");
+  }
+  if (call.mask && (mask.type != MaskType::kBool || mask.row_stride != 0)) {
+    throw std::invalid_argument("sparse takes no attn_mask but a bool mask of keys");
+  }
+  if (!std::isfinite(static_cast<float>(sol.tau)) || sol.first_sink < 0 ||
+      sol.end_sink < sol.first_sink || sol.end_sink > sizes[kRow]) {
+    throw std::invalid_argument("sparse needs a finite tau, and sinks within the sequence");
+  }
+  if (const std::optional<BlockMask>& blocks = call.blocks) {
+    const Extents wanted = routing_sizes(call);
+    if (blocks->rows != kBlockUnit || blocks->keys != kBlockUnit || blocks->mask.sizes != wanted ||
+        blocks->mask.strides != packed_strides(wanted)) {
+      throw std::invalid_argument("with sparse, block_mask must be contiguous " +
+                                  to_string(wanted));
+    }
+  }
+  if (sizes[kFeature] != kSolHeadDim) {
+    throw std::overflow_error("the sparse kernels need a head size of 128");
+  }
+  if (mask.head_stride != 0 && is_grouped(call)) {  // the heads of a group share their means
+    throw std::overflow_error("attn_mask varies within a group of heads");
+  }
+}
+
 BlockMaskView block_mask_view(const BlockMask& blocks, const Problem& problem) {
   const MaskView entries = mask_view(blocks.mask);
   BlockMaskView view;
@@ -159,7 +194,6 @@ BlockMaskView block_mask_view(const BlockMask& blocks, const Problem& problem) {
   view.keys = Divisor(static_cast<int32_t>(blocks.keys));
   view.last_row = static_cast<int32_t>(problem.q_len - 1);
   view.last_key = static_cast<int32_t>(problem.kv_len - 1);
-  view.cuts_tiles = blocks.rows % kQueryTile != 0 || blocks.keys % kKeyTile != 0 ? 1 : 0;
   return view;
 }
 
@@ -207,6 +241,9 @@ void check_call(const Call& call) {
   if (call.packed) {
     check_offsets(*call.packed, call);
   }
+  if (call.sol) {
+    check_sol(*call.sol, call);
+  }
   if (call.scale && !(std::abs(*call.scale) <= kMaxScale)) {
     throw std::invalid_argument("scale must be finite and at most 1e30 in size");
   }
@@ -228,7 +265,12 @@ Choice choose_kernel(const Device& device, const Call& call) {
   demand.dtype = data_type(call.query.dtype);
   demand.head_dim = static_cast<int>(sizes[kFeature]);
   demand.has_attn_mask = call.mask.has_value();
-  demand.block_rows = call.blocks ? call.blocks->rows : 0;
+  if (call.sol) {
+    demand.block_rows = demand.block_keys = kBlockUnit;
+  } else if (call.blocks) {
+    demand.block_rows = call.blocks->rows;
+    demand.block_keys = call.blocks->keys;
+  }
   demand.tuning = call.tuning;
   demand.is_causal_or_packed = call.causality != Causality::kNone || call.packed.has_value();
   demand.q_len = sizes[kRow];
@@ -245,8 +287,8 @@ Choice choose_kernel(const Device& device, const Call& call) {
     const MaskView view = mask_view(*call.mask);
     mask = {view.type == MaskType::kBool, view.row_stride != 0, view.head_stride != 0};
   }
-  const bool is_grouped = std::min(k_heads, v_heads) < sizes[kHead];
-  demand.precision = precision_for(call.precision, mask, is_grouped, call.scale.value_or(1.0));
+  demand.precision =
+      precision_for(call.precision, mask, is_grouped(call), call.scale.value_or(1.0));
   return choose_kernel(device.arch, demand);
 }
 
@@ -262,6 +304,12 @@ bool usable_in_place(const TensorInfo& tensor) {
 }
 
 Extents packed_strides(const Extents& sizes) { return dense_strides(sizes, {kBatch, kHead, kRow}); }
+
+Extents routing_sizes(const Call& call) {
+  const Extents& sizes = call.query.sizes;
+  const int64_t blocks = ceil_div(sizes[kRow], kBlockUnit);
+  return {sizes[kBatch], sizes[kHead], blocks, blocks};
+}
 
 Extents output_strides(const TensorInfo& query) {
   // An expanded dimension says nothing about order, and keeps its place.
@@ -297,6 +345,7 @@ Problem make_problem(const Call& call, const TensorInfo& out, uint64_t lse_addre
   problem.v = view_of(call.value.address, call.value.strides);
   problem.out = view_of(out.address, out.strides);
   problem.lse_address = lse_address;
+  problem.sol = call.sol;
   if (call.mask) {
     problem.mask = mask_view(*call.mask);
   }

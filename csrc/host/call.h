@@ -49,6 +49,8 @@ struct Call {
   Precision precision = Precision::kExact;  // another
   bool is_pinned = false;  // to its preferences: no rule about speed picks another kernel
   std::optional<double> least_density = std::nullopt;  // see Demand
+  // With it, `blocks` is written and not read. It may be absent until make_problem().
+  std::optional<Sol> sol = std::nullopt;
 };
 
 // Keeps the scale finite as a float in units of log2.
@@ -70,6 +72,9 @@ bool is_empty(const Call& call);
 bool usable_in_place(const TensorInfo& tensor);
 
 Extents packed_strides(const Extents& sizes);
+
+// Of the block mask that Sol-Attn's router writes.
+Extents routing_sizes(const Call& call);
 
 // Dense strides that keep the features adjacent and order the other dimensions as the query does.
 // The op's fake has the same rule for symbolic sizes.

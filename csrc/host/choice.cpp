@@ -11,12 +11,7 @@
 namespace b200_attn::host {
 namespace {
 
-Masking masking_for(const Demand& demand) {
-  if (demand.block_rows % (int64_t{2} * kQueryTile) != 0) {  // neighbouring query tiles may differ
-    return Masking::kSparse;
-  }
-  return demand.has_attn_mask || demand.block_rows != 0 ? Masking::kMasked : Masking::kNone;
-}
+bool is_masked(const Demand& demand) { return demand.has_attn_mask || demand.block_rows != 0; }
 
 // Null if there is none.
 const Kernel* default_kernel(int arch, const Demand& demand, Precision precision) {
@@ -24,9 +19,11 @@ const Kernel* default_kernel(int arch, const Demand& demand, Precision precision
     return find_attention(arch,
                           {demand.dtype, demand.head_dim, masking, Tuning::kDefault, precision});
   };
-  const Masking masking = masking_for(demand);
-  const Kernel* kernel = find(masking);
-  return kernel == nullptr && masking == Masking::kSparse ? find(Masking::kMasked) : kernel;
+  const Kernel* kernel = find(is_masked(demand) ? Masking::kMasked : Masking::kNone);
+  const bool cuts_tiles =
+      kernel != nullptr &&
+      (demand.block_rows % kernel->geometry.cta_rows != 0 || demand.block_keys % kKeyTile != 0);
+  return cuts_tiles ? find(Masking::kSparse) : kernel;
 }
 
 // The share of a call's scores that must be computed for 8 bits to pay. It is infinite, or above 1,
@@ -73,7 +70,7 @@ std::optional<Choice> choose_eight_bits(int arch, const Demand& demand) {
   if (eight_bit == nullptr) {
     return std::nullopt;
   }
-  if (!least_density || masking_for(demand) == Masking::kNone) {
+  if (!least_density || !is_masked(demand)) {
     return Choice{eight_bit};
   }
   return Choice{eight_bit, Fork{default_kernel(arch, demand, Precision::kExact), *least_density}};
@@ -126,8 +123,11 @@ const Kernel& choose_exact(int arch, const Demand& demand) {
     throw std::invalid_argument("query has a dtype or head size for which this build has no sm_" +
                                 std::to_string(arch) + " kernel");
   }
+  if (is_masked(demand)) {  // those have no alternatives
+    return *usual;
+  }
   const auto with_tuning = [&](Tuning tuning) {
-    return find_attention(arch, {demand.dtype, demand.head_dim, masking_for(demand), tuning});
+    return find_attention(arch, {demand.dtype, demand.head_dim, Masking::kNone, tuning});
   };
   if (demand.tuning != Tuning::kDefault) {
     const Kernel* preferred = with_tuning(demand.tuning);

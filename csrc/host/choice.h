@@ -20,8 +20,8 @@ struct Demand {
   DataType dtype = DataType::kBf16;
   int head_dim = 0;
   bool has_attn_mask = false;
-  int64_t block_rows = 0;            // the height of block_mask's blocks, or 0 with none
-  Tuning tuning = Tuning::kDefault;  // a preference, which the call may not suit
+  int64_t block_rows = 0, block_keys = 0;  // the sides of block_mask's blocks, or 0 with none
+  Tuning tuning = Tuning::kDefault;        // a preference, which the call may not suit
   bool is_causal_or_packed = false;
   int64_t q_len = 0;
   // Absent for packed sequences, whose lengths the host does not know, and for a pinned call.
@@ -56,9 +56,8 @@ struct MaskKind {
 // has fewer heads than Q.
 Precision precision_for(Precision wanted, MaskKind mask, bool is_grouped, double scale);
 
-// A family with no sparse kernel serves such calls with its masked one, and the default stands in
-// for a tuning that has no row. Throws std::invalid_argument if the build has no kernel for the
-// call.
+// The default stands in for a tuning that has no row. Throws std::invalid_argument if the build has
+// no kernel for the call.
 Choice choose_kernel(int arch, const Demand& demand);
 
 }  // namespace b200_attn::host

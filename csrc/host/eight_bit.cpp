@@ -21,18 +21,27 @@ int64_t measured_run_tiles(const Problem& problem, int sm_count) {
   return ceil_div(ceil_div(problem.kv_len, kKeyTile), runs);
 }
 
-KeyUse key_use(const Problem& problem) {
-  const BlockMaskView& blocks = problem.block_mask;
-  const int64_t rows = blocks.row_stride == 0 ? 1 : ceil_div(problem.q_len, blocks.rows.value);
-  return {problem.mask, blocks, to_int32(problem.q_heads), Divisor(to_int32(rows))};
-}
-
-Operand quantised(uint64_t address, int64_t heads, int64_t rows) {
-  const int64_t head_stride = rows * kEightBitHeadDim;
-  return {{address, heads * head_stride, head_stride, kEightBitHeadDim}, heads, rows, 1};
-}
-
 }  // namespace
+
+EightBit::Quantised::Quantised(const Problem& problem, int64_t length, Workspace& workspace)
+    : rows(length) {
+  const int64_t tiles = ceil_div(rows, kKeyTile);
+  k = workspace.add(problem.batch * problem.k_heads * rows, kEightBitHeadDim);
+  v = workspace.add(problem.batch * problem.v_heads * tiles * kKeyTile, kEightBitHeadDim);
+  k_scales = workspace.add(problem.batch * problem.k_heads * tiles, kHalves * sizeof(float));
+}
+
+Operand EightBit::Quantised::keys(const Setting& setting) const {
+  return dense_operand(setting.address_of(k), setting.problem.k_heads, rows, 1);
+}
+
+Operand EightBit::Quantised::values(const Setting& setting) const {
+  // Transposed, a tile or a block takes as many rows as it has keys, and so begins at its first
+  // key.
+  static_assert(kEightBitHeadDim == kKeyTile);
+  return dense_operand(setting.address_of(v), setting.problem.v_heads,
+                       ceil_div(rows, kKeyTile) * kKeyTile, 1);
+}
 
 EightBit::EightBit(const Setting& setting, const std::optional<Fork>& fork,
                    const Buffer& kept_tiles, Workspace& workspace)
@@ -48,37 +57,65 @@ EightBit::EightBit(const Setting& setting, const std::optional<Fork>& fork,
   channel_ranges_ = workspace.add(channels * runs, sizeof(ChannelRange));
   channels_ = workspace.add(channels, sizeof(Channel));
   q_scales_ = workspace.add(queries, sizeof(QueryScale));
-  k_scales_ = workspace.add(p.batch * p.k_heads * key_tiles, sizeof(float));
   quantised_q_ = workspace.add(queries, kEightBitHeadDim);
-  quantised_k_ = workspace.add(p.batch * p.k_heads * p.kv_len, kEightBitHeadDim);
-  quantised_v_ = workspace.add(p.batch * p.v_heads * key_tiles * kKeyTile, kEightBitHeadDim);
+  keys_ = {p, p.kv_len, workspace};
+  if (p.sol) {
+    pooled_ = {p, ceil_div(p.kv_len, kBlockUnit), workspace};
+  }
+  // Sol-Attn keeps each block for its own queries, at least.
+  const BlockMaskView blocks = p.sol ? BlockMaskView{} : p.block_mask;
+  if (p.has_attn_mask() || blocks.address != 0) {
+    used_.emplace_back(p, p.k_heads, blocks, workspace);
+  }
+  if (blocks.head_stride != 0 && p.v_heads != p.k_heads) {
+    used_.emplace_back(p, p.v_heads, blocks, workspace);
+  }
 }
 
-void EightBit::add_launches(const Setting& setting, Launches& launches) const {
+void EightBit::add_launches(const Setting& setting, const std::optional<Pooled>& pooled,
+                            Launches& launches) const {
   if (fork_) {
     launches.push_back(choose_precision(setting, *fork_));
   }
+  for (const MarkedKeys& used : used_) {
+    launches.push_back(used.mark_keys(setting));
+  }
   launches.push_back(measure_channels(setting));
   launches.push_back(finish_channels(setting));
-  launches.push_back(quantise(setting));
+  const ChannelParams measured = channel_params(setting);
+  launches.push_back(
+      quantise(setting, setting.problem.operands(), measured.used_in_k, measured.used_in_v, keys_));
+  if (pooled) {  // a mean lies within the range of its values, so their scales suit it
+    const Operand no_queries{{}, 1, 0};
+    launches.push_back(
+        quantise(setting, {no_queries, pooled->k, pooled->v}, pooled->live, pooled->live, pooled_));
+  }
+}
+
+void EightBit::describe(const Setting& setting, AttentionParams& params) const {
+  params.scales = scales(setting, keys_);
+  params.gathering.tail.k_scales_address = setting.address_of(pooled_.k_scales);
 }
 
 Operands EightBit::operands(const Setting& setting) const {
   const Problem& p = setting.problem;
-  // A transposed tile has as many rows as it has keys, so the loader finds it at its first key.
-  static_assert(kEightBitHeadDim == kKeyTile);
-  return {quantised(setting.address_of(quantised_q_), p.q_heads, p.q_len),
-          quantised(setting.address_of(quantised_k_), p.k_heads, p.kv_len),
-          quantised(setting.address_of(quantised_v_), p.v_heads,
-                    ceil_div(p.kv_len, kKeyTile) * kKeyTile)};
+  return {dense_operand(setting.address_of(quantised_q_), p.q_heads, p.q_len, 1),
+          keys_.keys(setting), keys_.values(setting)};
+}
+
+Pooled EightBit::quantised(const Setting& setting, const Pooled& pooled) const {
+  return {pooled_.keys(setting), pooled_.values(setting), pooled.live};
 }
 
 ChannelParams EightBit::channel_params(const Setting& setting) const {
   const Problem& p = setting.problem;
   ChannelParams params;
-  params.k = row_blocks(p, p.k, p.k_heads, p.kv_len);
-  params.v = row_blocks(p, p.v, p.v_heads, p.kv_len);
-  params.use = key_use(p);
+  params.k = row_blocks(p, p.operands().k);
+  params.v = row_blocks(p, p.operands().v);
+  if (!used_.empty()) {
+    params.used_in_k = used_.front().bits(setting);
+    params.used_in_v = used_.back().bits(setting);
+  }
   params.dtype = p.dtype;
   params.k_heads = to_int32(p.batch * p.k_heads);
   params.run_tiles = to_int32(measured_run_tiles(p, setting.sm_count));
@@ -89,9 +126,9 @@ ChannelParams EightBit::channel_params(const Setting& setting) const {
   return params;
 }
 
-Scales EightBit::scales(const Setting& setting) const {
+Scales EightBit::scales(const Setting& setting, const Quantised& target) const {
   const int64_t k_channels = setting.problem.batch * setting.problem.k_heads * kEightBitHeadDim;
-  return {setting.address_of(q_scales_), setting.address_of(k_scales_),
+  return {setting.address_of(q_scales_), setting.address_of(target.k_scales),
           setting.address_of(channels_) + k_channels * sizeof(Channel),
           to_int32(setting.problem.k_heads), to_int32(setting.problem.v_heads)};
 }
@@ -120,22 +157,25 @@ Launch EightBit::finish_channels(const Setting& setting) const {
                      kEightBitHeadDim, channel_params(setting));
 }
 
-Launch EightBit::quantise(const Setting& setting) const {
+Launch EightBit::quantise(const Setting& setting, const Operands& inputs, const KeyBits& used_in_k,
+                          const KeyBits& used_in_v, const Quantised& target) const {
   const Problem& p = setting.problem;
   QuantiseParams params;
-  params.q = row_blocks(p, p.q, p.q_heads, p.q_len);
-  params.k = row_blocks(p, p.k, p.k_heads, p.kv_len);
-  params.v = row_blocks(p, p.v, p.v_heads, p.kv_len);
-  params.use = key_use(p);
+  params.q = row_blocks(p, inputs.q);
+  params.k = row_blocks(p, inputs.k);
+  params.v = row_blocks(p, inputs.v);
+  params.used_in_k = used_in_k;
+  params.used_in_v = used_in_v;
   params.dtype = p.dtype;
   params.log_scale = log_scale_of(p.scale);
   params.k_group = Divisor(to_int32(p.q_heads / p.k_heads));
   params.interleaves_keys = setting.attention->geometry.interleaves_keys ? 1 : 0;
+  params.by_blocks = setting.attention->is_sparse() ? 1 : 0;
   params.k_channels_address = setting.address_of(channels_);
-  params.scales = scales(setting);
+  params.scales = scales(setting, target);
   params.q_address = setting.address_of(quantised_q_);
-  params.k_address = setting.address_of(quantised_k_);
-  params.v_address = setting.address_of(quantised_v_);
+  params.k_address = setting.address_of(target.k);
+  params.v_address = setting.address_of(target.v);
   params.fork_tickets_address = fork_tickets_address(setting);
   const int64_t blocks = int64_t{params.q.count} + params.k.count + params.v.count;
   const int64_t wave = int64_t{quantise_ctas_per_sm(setting.attention->arch)} * setting.sm_count;

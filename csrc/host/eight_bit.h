@@ -1,9 +1,14 @@
 // What comes before an 8-bit kernel alone: a fork's choice, and the operands' passes.
 #pragma once
 
+#include <optional>
+#include <vector>
+
 #include "eight_bit/params.h"
 #include "host/choice.h"
+#include "host/marked_keys.h"
 #include "host/setting.h"
+#include "host/sparse.h"
 
 namespace b200_attn::host {
 
@@ -13,16 +18,30 @@ class EightBit {
   EightBit(const Setting& setting, const std::optional<Fork>& fork, const Buffer& kept_tiles,
            Workspace& workspace);
 
-  void add_launches(const Setting& setting, Launches& launches) const;
+  void add_launches(const Setting& setting, const std::optional<Pooled>& pooled,
+                    Launches& launches) const;
 
-  [[nodiscard]] Scales scales(const Setting& setting) const;
+  void describe(const Setting& setting, AttentionParams& params) const;
   [[nodiscard]] Operands operands(const Setting& setting) const;
+  [[nodiscard]] Pooled quantised(const Setting& setting, const Pooled& pooled) const;
 
   // The kernel that a fork launches too, or null.
   [[nodiscard]] const Kernel* exact_kernel() const { return fork_ ? fork_->exact : nullptr; }
   [[nodiscard]] const Buffer& exact_tickets() const { return exact_tickets_; }
 
  private:
+  // K and V, or their pooled rows.
+  struct Quantised {
+    Quantised() = default;
+    Quantised(const Problem& problem, int64_t length, Workspace& workspace);
+
+    [[nodiscard]] Operand keys(const Setting& setting) const;
+    [[nodiscard]] Operand values(const Setting& setting) const;
+
+    int64_t rows = 0;
+    Buffer k, v, k_scales;
+  };
+
   [[nodiscard]] uint64_t fork_tickets_address(const Setting& setting) const {
     return fork_ ? setting.address_of(setting.tickets) : 0;
   }
@@ -30,11 +49,16 @@ class EightBit {
   [[nodiscard]] Launch choose_precision(const Setting& setting, const Fork& fork) const;
   [[nodiscard]] Launch measure_channels(const Setting& setting) const;
   [[nodiscard]] Launch finish_channels(const Setting& setting) const;
-  [[nodiscard]] Launch quantise(const Setting& setting) const;
+  [[nodiscard]] Scales scales(const Setting& setting, const Quantised& target) const;
+  [[nodiscard]] Launch quantise(const Setting& setting, const Operands& inputs,
+                                const KeyBits& used_in_k, const KeyBits& used_in_v,
+                                const Quantised& target) const;
 
   std::optional<Fork> fork_;
   Buffer kept_tiles_, exact_tickets_;
-  Buffer channel_ranges_, channels_, q_scales_, k_scales_, quantised_q_, quantised_k_, quantised_v_;
+  Buffer channel_ranges_, channels_, q_scales_, quantised_q_;
+  Quantised keys_, pooled_;
+  std::vector<MarkedKeys> used_;  // none if every key is; else of K, and then of V if that differs
 };
 
 }  // namespace b200_attn::host

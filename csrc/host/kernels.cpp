@@ -37,6 +37,7 @@ Row attention_row(std::string_view family, std::string_view name) {
   geometry.pairs_mmas = Config::kPairsMmas;
   geometry.tile_rows = Config::kTileRows;
   geometry.cta_rows = Config::kQueryTiles * Config::kTileRows;
+  geometry.group_rows = Config::kGroupRows;
   geometry.store_rows = Config::kWarpRows;
   geometry.mask_run = Config::Scores::kRun;
   geometry.entry_rows = Config::kEntrySlots > 0 ? Config::kEntryRows : 0;

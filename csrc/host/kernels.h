@@ -26,6 +26,7 @@ struct Geometry {
   bool pairs_mmas = false;  // it runs only in pairs, each CTA with half of every tile of K and V
   int tile_rows = 0;        // of Q, in one TMA load
   int cta_rows = 0;         // of Q, that one CTA computes at a time
+  int group_rows = 0;       // of Q, in one product
   int store_rows = 0;       // of the output, in one TMA store
   int mask_run = 0;         // adjacent mask entries that a thread reads at once
   int entry_rows = 0;       // of the mask, in one TMA load; 0 if it stages no entries
@@ -40,6 +41,7 @@ struct Kernel {
   std::optional<Features> features;  // absent for a helper
   Geometry geometry;                 // zeros for a helper
 
+  [[nodiscard]] bool is_sparse() const { return features && features->masking == Masking::kSparse; }
   [[nodiscard]] bool is_eight_bit() const {
     return features && features->precision == Precision::kEightBit;
   }

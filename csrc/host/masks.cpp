@@ -7,12 +7,6 @@
 namespace b200_attn::host {
 namespace {
 
-TileTable tile_table(uint64_t address, const MaskTiles& tiles, int64_t row_length) {
-  const auto stride = [](int64_t size, int64_t packed) { return to_int32(size == 1 ? 0 : packed); };
-  return {address, stride(tiles.batch, tiles.heads * tiles.rows * row_length),
-          stride(tiles.heads, tiles.rows * row_length), stride(tiles.rows, row_length)};
-}
-
 // Of Q and K together.
 int64_t all_row_blocks(const Problem& problem) {
   return problem.batch * (problem.q_heads * ceil_div(problem.q_len, RowBlocks::kBlockRows) +
@@ -56,11 +50,15 @@ EntryRoute entry_route(const Problem& problem, const Geometry& geometry) {
 
 Masks::Masks(const Setting& setting, bool counts_tiles, Workspace& workspace) {
   const MaskTiles tiles = indexed_tiles(setting.problem);
-  tile_index_ = workspace.add(tiles.all_rows() * tiles.groups_in_row(), sizeof(TileGroup));
+  if (setting.attention->is_sparse()) {
+    sparse_.emplace(setting, workspace);
+  } else {
+    tile_index_ = workspace.add(tiles.all_rows() * tiles.groups_in_row(), sizeof(TileGroup));
+  }
   if (counts_tiles) {
     kept_tiles_ = workspace.add(tiles.all_rows(), sizeof(int32_t));
   }
-  if (setting.problem.has_attn_mask()) {
+  if (setting.problem.has_attn_mask() && !(sparse_ && setting.problem.has_mask_of_keys())) {
     tile_states_ = workspace.add(attn_mask_tiles(setting.problem).count(), 1);
   }
   if (may_leave_out_padding(setting.problem)) {
@@ -78,7 +76,11 @@ void Masks::add_launches(const Setting& setting, Launches& launches) const {
   if (norms_) {
     launches.push_back(bound_scores(setting));
   }
-  launches.push_back(index_tiles(setting));
+  if (sparse_) {
+    sparse_->add_launches(setting, tile_states(setting), kept_tiles_, launches);
+  } else {
+    launches.push_back(index_tiles(setting));
+  }
   if (order_) {
     launches.push_back(order_entries(setting));
   }
@@ -86,17 +88,24 @@ void Masks::add_launches(const Setting& setting, Launches& launches) const {
 
 void Masks::describe(const Setting& setting, const Geometry& geometry,
                      AttentionParams& params) const {
-  params.mask = setting.problem.mask;
+  params.mask = tile_states_ ? setting.problem.mask : MaskView{};
   params.mask_is_aligned = mask_is_aligned(setting.problem.mask, geometry.mask_run) ? 1 : 0;
   params.entry_route = entry_route(setting.problem, geometry);
-  params.block_mask = setting.problem.block_mask;
   params.tile_index = tile_index(setting);
+  if (sparse_) {
+    sparse_->describe(setting, params.gathering);
+  }
   params.dealing.order_address = setting.address_of(order_);
 }
 
 TileIndex Masks::tile_index(const Setting& setting) const {
   const MaskTiles tiles = indexed_tiles(setting.problem);
-  return {tile_table(setting.address_of(tile_index_), tiles, tiles.groups_in_row())};
+  return {tiles.table(setting.address_of(tile_index_), tiles.groups_in_row())};
+}
+
+TileStates Masks::tile_states(const Setting& setting) const {
+  const MaskTiles tiles = attn_mask_tiles(setting.problem);
+  return {tiles.table(setting.address_of(tile_states_), tiles.keys)};
 }
 
 Launch Masks::classify_mask_tiles(const Setting& setting) const {
@@ -121,8 +130,8 @@ Launch Masks::classify_mask_tiles(const Setting& setting) const {
 Launch Masks::bound_scores(const Setting& setting) const {
   const Problem& p = setting.problem;
   BoundParams params;
-  params.q = row_blocks(p, p.q, p.q_heads, p.q_len);
-  params.k = row_blocks(p, p.k, p.k_heads, p.kv_len);
+  params.q = row_blocks(p, p.operands().q);
+  params.k = row_blocks(p, p.operands().k);
   params.dtype = p.dtype;
   params.head_dim = to_int32(p.head_dim);
   params.states_address = setting.address_of(tile_states_);
@@ -135,8 +144,7 @@ Launch Masks::bound_scores(const Setting& setting) const {
 Launch Masks::index_tiles(const Setting& setting) const {
   const MaskTiles tiles = indexed_tiles(setting.problem);
   IndexParams params;
-  params.states = {
-      tile_table(setting.address_of(tile_states_), attn_mask_tiles(setting.problem), tiles.keys)};
+  params.states = tile_states(setting);
   if (norms_) {
     params.padding = {setting.problem.mask,
                       setting.address_of(norms_),
@@ -158,7 +166,9 @@ Launch Masks::index_tiles(const Setting& setting) const {
 }
 
 Launch Masks::order_entries(const Setting& setting) const {
-  const OrderParams params{setting.schedule, tile_index(setting), setting.address_of(order_)};
+  const OrderParams params{setting.schedule, tile_index(setting),
+                           sparse_ ? sparse_->lists(setting) : BlockLists{},
+                           setting.address_of(order_)};
   // An entry may have two pieces, and may rank as if it were twice as long as a typical one.
   const int64_t most_tiles = int64_t{4} * setting.schedule.key_tiles.value;
   return make_launch(setting.helper("order_entries"), octaves_up_to(most_tiles), kRankingThreads,

@@ -1,7 +1,11 @@
-// A call's attn_mask and block_mask: the index of their tiles, and the order of the work.
+// A call's attn_mask and block_mask: the index of their tiles or the lists of their blocks, and the
+// order of the work.
 #pragma once
 
+#include <optional>
+
 #include "host/setting.h"
+#include "host/sparse.h"
 #include "masks/params.h"
 
 namespace b200_attn::host {
@@ -16,15 +20,20 @@ class Masks {
   void describe(const Setting& setting, const Geometry& geometry, AttentionParams& params) const;
 
   [[nodiscard]] const Buffer& kept_tiles() const { return kept_tiles_; }
+  [[nodiscard]] std::optional<Pooled> pooled(const Setting& setting) const {
+    return sparse_ ? sparse_->pooled(setting) : std::nullopt;
+  }
 
  private:
   [[nodiscard]] TileIndex tile_index(const Setting& setting) const;
+  [[nodiscard]] TileStates tile_states(const Setting& setting) const;
   [[nodiscard]] Launch classify_mask_tiles(const Setting& setting) const;
   [[nodiscard]] Launch bound_scores(const Setting& setting) const;
   [[nodiscard]] Launch index_tiles(const Setting& setting) const;
   [[nodiscard]] Launch order_entries(const Setting& setting) const;
 
   Buffer tile_states_, norms_, tile_index_, kept_tiles_, order_;
+  std::optional<Sparse> sparse_;  // in place of the index
 };
 
 // For EntryRoute::kTiles: the mask as [batch, q head, query, key], in boxes of one panel.

@@ -55,17 +55,24 @@ AttentionParams attention_params(const Plan& plan, const Setting& setting, const
   return params;
 }
 
+std::optional<Pooled> pooled_of(const Plan& plan, const Setting& setting) {
+  return plan.masks ? plan.masks->pooled(setting) : std::nullopt;
+}
+
 Launch attention(const Plan& plan, const Setting& setting, const Kernel& kernel,
                  const Buffer& tickets) {
   const Problem& p = setting.problem;
   const Geometry& geometry = kernel.geometry;
   AttentionParams params = attention_params(plan, setting, kernel);
   params.dealing.tickets_address = setting.address_of(tickets);
-  Operands inputs{
-      {p.q, p.q_heads, p.q_len}, {p.k, p.k_heads, p.kv_len}, {p.v, p.v_heads, p.kv_len}};
+  Operands inputs = p.operands();
+  std::optional<Pooled> pooled = pooled_of(plan, setting);
   if (plan.eight_bit && kernel.is_eight_bit()) {
-    params.scales = plan.eight_bit->scales(setting);
+    plan.eight_bit->describe(setting, params);
     inputs = plan.eight_bit->operands(setting);
+    if (pooled) {
+      pooled = plan.eight_bit->quantised(setting, *pooled);
+    }
   }
   const auto& [q, k, v] = inputs;
 
@@ -73,7 +80,7 @@ Launch attention(const Plan& plan, const Setting& setting, const Kernel& kernel,
   Launch launch = make_launch(kernel, ctas, geometry.threads, params);
   launch.cluster = setting.cluster_size;
   // The CTAs of a pair each fetch half of the keys, but a paired MMA halves V by its features.
-  const int key_rows = kKeyTile / setting.cluster_size;
+  const int key_rows = kernel.is_sparse() ? kBlockUnit : kKeyTile / setting.cluster_size;
   const int value_rows = geometry.pairs_mmas ? kKeyTile : key_rows;
   launch.tensor_maps = {tensor_map(offsetof(AttentionParams, q_map), p, q, geometry.tile_rows),
                         tensor_map(offsetof(AttentionParams, k_map), p, k, key_rows),
@@ -82,6 +89,11 @@ Launch attention(const Plan& plan, const Setting& setting, const Kernel& kernel,
                                    {p.out, p.q_heads, p.q_len}, geometry.store_rows)};
   if (params.entry_route == EntryRoute::kTiles) {
     launch.tensor_maps.push_back(mask_map(p, geometry.entry_rows));
+  }
+  if (pooled) {
+    constexpr size_t kTail = offsetof(AttentionParams, gathering) + offsetof(Gathering, tail);
+    launch.tensor_maps.push_back(tensor_map(kTail + offsetof(Tail, k_map), p, pooled->k, key_rows));
+    launch.tensor_maps.push_back(tensor_map(kTail + offsetof(Tail, v_map), p, pooled->v, key_rows));
   }
   return launch;
 }
@@ -95,7 +107,8 @@ Plan make_plan(const Problem& problem, const Choice& choice, int sm_count) {
   Plan plan;
   Setting& setting = plan.setting;
   setting = {problem, choice.attention, sm_count, cluster_size,
-             make_schedule(problem, workers, cluster_size * geometry.cta_rows)};
+             make_schedule(problem, workers, cluster_size * geometry.cta_rows,
+                           /*may_split=*/!choice.attention->is_sparse())};
   if (setting.schedule.entries > setting.schedule.workers || choice.fork) {
     setting.tickets = plan.workspace.add(1, sizeof(int32_t));
   }
@@ -128,7 +141,7 @@ Launches launches_of(const Plan& plan, uint64_t workspace_address) {
     launches.push_back(make_launch(setting.helper("reset_tickets"), 1, kWarpSize, params));
   }
   if (plan.eight_bit) {
-    plan.eight_bit->add_launches(setting, launches);
+    plan.eight_bit->add_launches(setting, pooled_of(plan, setting), launches);
   }
   launches.push_back(attention(plan, setting, *setting.attention, setting.tickets));
   if (plan.eight_bit && plan.eight_bit->exact_kernel() != nullptr) {

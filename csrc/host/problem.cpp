@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "sparse/params.h"
+
 namespace b200_attn::host {
 namespace {
 
@@ -23,6 +25,12 @@ MaskTiles distinct_tiles(const Problem& problem, const View& mask) {
 
 }  // namespace
 
+TileTable MaskTiles::table(uint64_t address, int64_t row_length) const {
+  const auto stride = [](int64_t size, int64_t packed) { return to_int32(size == 1 ? 0 : packed); };
+  return {address, stride(batch, heads * rows * row_length), stride(heads, rows * row_length),
+          stride(rows, row_length)};
+}
+
 MaskTiles attn_mask_tiles(const Problem& problem) { return distinct_tiles(problem, problem.mask); }
 
 MaskTiles indexed_tiles(const Problem& problem) {
@@ -32,7 +40,15 @@ MaskTiles indexed_tiles(const Problem& problem) {
           std::max(of_entries.rows, of_blocks.rows), of_entries.keys};
 }
 
-RowBlocks row_blocks(const Problem& problem, const TensorView& view, int64_t heads, int64_t rows) {
+Operand dense_operand(uint64_t address, int64_t heads, int64_t rows, int element_bytes) {
+  constexpr int64_t kHeadDim = 128;
+  static_assert(kHeadDim == kEightBitHeadDim && kHeadDim == kSolHeadDim);
+  return {
+      {address, heads * rows * kHeadDim, rows * kHeadDim, kHeadDim}, heads, rows, element_bytes};
+}
+
+RowBlocks row_blocks(const Problem& problem, const Operand& tensor) {
+  const auto& [view, heads, rows, element_bytes] = tensor;
   const int64_t blocks = ceil_div(rows, RowBlocks::kBlockRows);
   return {view.address,
           view.batch_stride,
@@ -40,7 +56,7 @@ RowBlocks row_blocks(const Problem& problem, const TensorView& view, int64_t hea
           view.row_stride,
           to_int32(rows),
           to_int32(problem.batch * heads * blocks),
-          Divisor(to_int32(blocks)),
+          Divisor(to_int32(std::max<int64_t>(blocks, 1))),
           Divisor(to_int32(heads))};
 }
 

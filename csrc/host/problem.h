@@ -35,6 +35,16 @@ struct Operands {
   Operand q, k, v;
 };
 
+// [batch, head, row, feature] at head size 128, with no gaps.
+Operand dense_operand(uint64_t address, int64_t heads, int64_t rows, int element_bytes);
+
+// Sol-Attn's settings. The sinks are a range of tokens, whose blocks every row keeps.
+struct Sol {
+  double tau = 1;
+  int64_t first_sink = 0, end_sink = 0;
+  bool sinks_run_dense = true;  // whether the blocks of queries that they touch keep every block
+};
+
 // Where the sequences begin and end that are packed along the rows.
 struct Packing {
   int64_t sequences = 0;
@@ -59,7 +69,14 @@ struct Problem {
   BlockMaskView block_mask;
   // With it the batch size is 1, the lengths are totals, and there are no masks.
   std::optional<Packing> packing;
+  std::optional<Sol> sol;  // with it, block_mask has blocks of 64 x 64 and is still to be written
 
+  [[nodiscard]] Operands operands() const {
+    return {{q, q_heads, q_len}, {k, k_heads, kv_len}, {v, v_heads, kv_len}};
+  }
+  [[nodiscard]] bool has_mask_of_keys() const {
+    return mask.type == MaskType::kBool && mask.row_stride == 0;
+  }
   [[nodiscard]] bool has_attn_mask() const { return mask.type != MaskType::kNone; }
   [[nodiscard]] bool is_masked() const { return has_attn_mask() || block_mask.address != 0; }
 };
@@ -81,6 +98,11 @@ inline int64_t listed_sequences(const Problem& problem) {
   return problem.packing ? problem.packing->sequences + 2 : 0;
 }
 
+// The tiles of a tensor that has a row for each block of 64 keys.
+inline int64_t pooled_tiles(const Problem& problem) {
+  return ceil_div(problem.kv_len, int64_t{kBlockUnit} * kKeyTile);
+}
+
 // A mask's distinct 128 x 128 tiles: one along each dimension that it broadcasts, but for the keys.
 struct MaskTiles {
   int64_t batch, heads, rows, keys;
@@ -88,12 +110,14 @@ struct MaskTiles {
   [[nodiscard]] int64_t all_rows() const { return batch * heads * rows; }
   [[nodiscard]] int64_t count() const { return all_rows() * keys; }
   [[nodiscard]] int64_t groups_in_row() const { return ceil_div(keys, TileGroup::kTiles); }
+  // With `row_length` elements for each of its rows.
+  [[nodiscard]] TileTable table(uint64_t address, int64_t row_length) const;
 };
 
 MaskTiles attn_mask_tiles(const Problem& problem);
 MaskTiles indexed_tiles(const Problem& problem);  // of attn_mask and block_mask together
 
-RowBlocks row_blocks(const Problem& problem, const TensorView& view, int64_t heads, int64_t rows);
+RowBlocks row_blocks(const Problem& problem, const Operand& tensor);
 LseView lse_view(const Problem& problem);
 
 // Whether TMA can address the view in place. The stride of a dimension of size 1 is ignored.

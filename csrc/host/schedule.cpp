@@ -42,7 +42,7 @@ void list_longest_first(Schedule& s, int64_t heads) {
   s.entries = to_int32((heads - pairs) * blocks);
 }
 
-void list_evenly(Schedule& s, int64_t items, bool is_block_sparse) {
+void list_evenly(Schedule& s, int64_t items, bool is_block_sparse, bool may_split) {
   const int64_t key_tiles = s.key_tiles.value;
   const int64_t left_over = items % s.workers;
   const int64_t share = std::max(ceil_div(left_over * key_tiles, s.workers), kMinShareTiles);
@@ -53,7 +53,7 @@ void list_evenly(Schedule& s, int64_t items, bool is_block_sparse) {
   const bool has_last_wave = !is_block_sparse || items < int64_t{kSortedWaves} * s.workers;
 
   s.entries = s.whole_entries = to_int32(items);
-  if (left_over > 0 && fits && has_last_wave && saving >= kSplitCostTiles) {
+  if (may_split && left_over > 0 && fits && has_last_wave && saving >= kSplitCostTiles) {
     s.whole_entries = to_int32(items - left_over);
     s.split_items = to_int32(left_over);
     s.split_share = to_int32(share);
@@ -95,7 +95,7 @@ int choose_cluster_size(const Problem& problem, const Geometry& geometry, int sm
   return pays && sm_count >= 2 && !neighbours_differ(problem) ? geometry.max_cluster : 1;
 }
 
-Schedule make_schedule(const Problem& problem, int workers, int item_rows) {
+Schedule make_schedule(const Problem& problem, int workers, int item_rows, bool may_split) {
   Schedule s;
   s.workers = workers;
   s.item_rows = item_rows;
@@ -109,7 +109,7 @@ Schedule make_schedule(const Problem& problem, int workers, int item_rows) {
   } else if (is_steep(problem)) {
     list_longest_first(s, heads);
   } else {
-    list_evenly(s, heads * s.blocks.value, problem.block_mask.address != 0);
+    list_evenly(s, heads * s.blocks.value, problem.block_mask.address != 0, may_split);
   }
   s.workers = std::min(s.workers, s.entries);
   return s;

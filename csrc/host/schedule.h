@@ -19,7 +19,7 @@ bool fills_pairs(int64_t ctas_per_head);
 int choose_cluster_size(const Problem& problem, const Geometry& geometry, int sm_count);
 
 // `workers` is how many may run at once, each on `item_rows` query rows at a time.
-Schedule make_schedule(const Problem& problem, int workers, int item_rows);
+Schedule make_schedule(const Problem& problem, int workers, int item_rows, bool may_split);
 
 // Whether it pays to have order_entries put the entries that the masks leave most of first.
 bool ordering_pays(const Problem& problem, const Schedule& schedule);

@@ -13,33 +13,20 @@ struct Row {
   int batch, head, q_tile;
 };
 
-__device__ __forceinline__ int block_mask_state(const IndexParams& params, const Row& row,
-                                                int tile) {
-  const BlockMaskView& blocks = params.block_mask;
-  const auto keeps = [&](int row_in_tile, int key_in_tile) {
-    return block_is_kept(blocks, row.batch, row.head, row.q_tile * kQueryTile + row_in_tile,
-                         tile * kKeyTile + key_in_tile);
-  };
-  if (blocks.cuts_tiles == 0) return keeps(0, 0) ? TileStates::kKeeps : 0;
-  const int quarters = int{keeps(0, 0)} + int{keeps(0, kBlockUnit)} + int{keeps(kBlockUnit, 0)} +
-                       int{keeps(kBlockUnit, kBlockUnit)};
-  return (quarters > 0 ? TileStates::kKeeps : 0) | (quarters < 4 ? TileStates::kAlters : 0);
-}
-
-// A tile keeps a key only if both masks do, and is altered if either alters it.
+// The sides of block_mask's blocks are whole tiles here.
 __device__ __forceinline__ int tile_state(const IndexParams& params, const Row& row, int tile,
                                           bool leaves_out_padding) {
   if (tile >= params.key_tiles) return 0;
-  int of_entries = TileStates::kKeeps;
-  int of_blocks = TileStates::kKeeps;
+  int state = TileStates::kKeeps;
   if (const TileStates& states = params.states; states.address != 0) {
     const int offset = states.row_offset(row.batch, row.head, row.q_tile) + tile;
-    of_entries = ptx::global_pointer<const uint8_t>(states.address)[offset];
-    if (leaves_out_padding && of_entries == TileStates::kPadded) return TileStates::kAlters;
+    state = ptx::global_pointer<const uint8_t>(states.address)[offset];
+    if (leaves_out_padding && state == TileStates::kPadded) return 0;
   }
-  if (params.block_mask.address != 0) of_blocks = block_mask_state(params, row, tile);
-  return (of_entries & of_blocks & TileStates::kKeeps) |
-         ((of_entries | of_blocks) & TileStates::kAlters);
+  const bool is_kept =
+      params.block_mask.address == 0 || block_is_kept(params.block_mask, row.batch, row.head,
+                                                      row.q_tile * kQueryTile, tile * kKeyTile);
+  return is_kept ? state : 0;
 }
 
 }  // namespace

@@ -4,12 +4,18 @@
 #include "common/entries.cuh"
 #include "helpers/ranking.cuh"
 #include "masks/params.h"
+#include "sparse/list.cuh"
 
 namespace b200_attn {
 namespace {
 
 // By the item's first query tile, which stands for a second one.
-__device__ __forceinline__ int kept_tiles(const TileIndex& index, const Piece& piece) {
+__device__ __forceinline__ int kept_tiles(const OrderParams& params, const Piece& piece) {
+  if (params.lists.address != 0) {
+    const ListHeader header = BlockList(params.lists, piece).header(params.lists);
+    return header.shared_tiles + header.private_steps;
+  }
+  const TileIndex& index = params.index;
   const TileGroup* groups = ptx::global_pointer<const TileGroup>(index.address) +
                             index.row_offset(piece.batch, piece.head, piece.first_row / kQueryTile);
   const auto kept_up_to = [&](int tile) {
@@ -22,9 +28,9 @@ __device__ __forceinline__ int kept_tiles(const TileIndex& index, const Piece& p
 
 __device__ __forceinline__ int tiles_of_entry(const OrderParams& params, int entry) {
   const FoundPiece first = find_piece(params.schedule, entry, 0);
-  int tiles = kept_tiles(params.index, first.piece);
+  int tiles = kept_tiles(params, first.piece);
   if (first.has_second) {
-    tiles += kept_tiles(params.index, find_piece(params.schedule, entry, 1).piece);
+    tiles += kept_tiles(params, find_piece(params.schedule, entry, 1).piece);
   }
   return tiles;
 }

@@ -6,6 +6,7 @@
 #include "common/work.h"
 #include "helpers/row_blocks.h"
 #include "masks/views.h"
+#include "sparse/views.h"
 
 namespace b200_attn {
 
@@ -60,7 +61,23 @@ struct IndexParams {
 struct OrderParams {
   Schedule schedule;
   TileIndex index;
+  BlockLists lists;  // in place of the index, for a sparse kernel
   uint64_t order_address = 0;
+};
+
+inline constexpr int kMarkedBlocks = 32;  // for each CTA of mark_keys
+
+struct MarkParams {
+  MaskView mask;
+  BlockMaskView block_mask;
+  int32_t block_rows = 0;  // distinct ones
+  int32_t group = 0;       // heads of block_mask for each head of the table
+  int32_t kv_len = 0;
+  Divisor ctas, heads;  // for each row of the table, and its distinct heads
+  uint64_t bits_address = 0;
+  // Both or neither: see Tail. The second is KeyBits of the pooled keys, which mark the blocks that
+  // have a key.
+  uint64_t log_counts_address = 0, live_blocks_address = 0;
 };
 
 }  // namespace b200_attn

@@ -3,6 +3,7 @@
 
 #include "masks/direct_entries.cuh"
 #include "sm100/scores.cuh"
+#include "sparse/gathered_mask.cuh"
 
 namespace b200_attn::sm100 {
 
@@ -16,7 +17,6 @@ class EntryAdder : DirectEntries<Config> {
  public:
   using Base::Base;
 
-  // In place of ScoreLoader::load.
   __device__ __forceinline__ void load(Scores& s, ScoreLoader& loader) const {
     // A kernel that stages entries takes aligned halves that way, and needs no fetch for them.
     constexpr bool kFetchesHalves = Config::kEntrySlots == 0;
@@ -25,7 +25,7 @@ class EntryAdder : DirectEntries<Config> {
     if (!can_fetch || params_.mask_is_aligned == 0 ||
         tile_.first_key() + kKeyTile > params_.kv_len) {
       loader.wait();
-      combine_in_place(loader.address());
+      combine_in_place(loader.address(), 0, kKeyTile);
       loader.load_all(s);
     } else if (type == MaskType::kBool) {
       fetch_then_combine<uint8_t>(s, loader);
@@ -36,8 +36,29 @@ class EntryAdder : DirectEntries<Config> {
     }
   }
 
-  // For TileMask::apply, by which time load() has added them.
+  // For TileMask and GatheredMask, which ask when the entries have been added already.
   __device__ __forceinline__ void apply(Scores& /*s*/) const {}
+  __device__ __forceinline__ void apply_to_half(Scores& /*s*/, int /*half*/) const {}
+
+  // For entries that must be read one by one. Going through tensor memory keeps this a short loop.
+  __device__ __forceinline__ void combine_in_place(uint32_t address, int begin, int end) const {
+#pragma unroll 1
+    for (int first = begin; first < end; first += 16) {
+      float scores[16];
+      ptx::tcgen05_ld_x16(scores, address + first);
+      uint32_t combined[16];
+      if (params_.mask.type == MaskType::kBool) {
+        combine_one_by_one<uint8_t>(scores, combined, first);
+      } else if (params_.mask.type == MaskType::kFp32) {
+        combine_one_by_one<float>(scores, combined, first);
+      } else {
+        combine_one_by_one<uint16_t>(scores, combined, first);
+      }
+      ptx::tcgen05_wait_ld();
+      ptx::tcgen05_st_x16(address + first, combined);
+      ptx::tcgen05_wait_st();
+    }
+  }
 
  private:
   // The registers are free until the scores exist, so the entries travel while the warp waits.
@@ -85,32 +106,10 @@ class EntryAdder : DirectEntries<Config> {
     }
   }
 
-  // For entries that must be read one by one. Going through tensor memory keeps this a short loop.
-  __device__ __forceinline__ void combine_in_place(uint32_t address) const {
-#pragma unroll 1
-    for (int first = 0; first < kKeyTile; first += 16) {
-      float scores[16];
-      ptx::tcgen05_ld_x16(scores, address + first);
-      uint32_t combined[16];
-      if (params_.mask.type == MaskType::kBool) {
-        combine_one_by_one<uint8_t>(scores, combined, first);
-      } else if (params_.mask.type == MaskType::kFp32) {
-        combine_one_by_one<float>(scores, combined, first);
-      } else {
-        combine_one_by_one<uint16_t>(scores, combined, first);
-      }
-      ptx::tcgen05_wait_ld();
-      ptx::tcgen05_st_x16(address + first, combined);
-      ptx::tcgen05_wait_st();
-    }
-  }
-
   // Keys past the end repeat the last entry. TileEdge removes their scores.
   template <class Entry>
   __device__ __forceinline__ void combine_one_by_one(const float (&scores)[16],
-                                                     uint32_t (&combined)[16],
-
-                                                     int first) const {
+                                                     uint32_t (&combined)[16], int first) const {
     const Entry* row = Base::template row_entries<Entry>(0);
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
@@ -119,5 +118,26 @@ class EntryAdder : DirectEntries<Config> {
     }
   }
 };
+
+// In place of ScoreLoader::load, for a tile that has direct entries.
+template <class Config>
+__device__ __forceinline__ void load_with_entries(const AttentionParams& params,
+                                                  const TileMask<Config>& mask,
+                                                  ScoreLoader::Scores& s, ScoreLoader& loader) {
+  EntryAdder<Config>(params, mask.item(), mask).load(s, loader);
+}
+
+template <class Config>
+__device__ __forceinline__ void load_with_entries(const AttentionParams& params,
+                                                  const GatheredMask<Config>& mask,
+                                                  ScoreLoader::Scores& s, ScoreLoader& loader) {
+  loader.wait();
+#pragma unroll 1
+  for (int half = 0; half < kHalves; ++half) {
+    EntryAdder<Config>(params, mask.item(), mask.edge_of(half))
+        .combine_in_place(loader.address(), half * kBlockUnit, (half + 1) * kBlockUnit);
+  }
+  loader.load_all(s);
+}
 
 }  // namespace b200_attn::sm100

@@ -25,6 +25,21 @@ class EntryAdder : DirectEntries<Config> {
     }
   }
 
+  // For a sparse kernel, in which each half of a tile has keys of its own.
+  __device__ __forceinline__ void apply_to_half(Values& s, int half) const {
+    constexpr int kHalf = Layout::kValues / 2;
+#pragma unroll
+    for (int r = 0; r < Layout::kRows; ++r) {
+      if (params_.mask.type == MaskType::kBool) {
+        apply_one_by_one<uint8_t, kHalf>(s, half * kHalf, r);
+      } else if (params_.mask.type == MaskType::kFp32) {
+        apply_one_by_one<float, kHalf>(s, half * kHalf, r);
+      } else {
+        apply_one_by_one<uint16_t, kHalf>(s, half * kHalf, r);
+      }
+    }
+  }
+
  private:
   // Each branch takes a group of values whose entries fill at most 32 registers. ptxas would
   // otherwise start more loads than it has room for.

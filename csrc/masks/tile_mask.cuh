@@ -5,7 +5,6 @@
 #include "common/edge.cuh"
 #include "common/entries.cuh"
 #include "common/tile_walk.cuh"
-#include "masks/block_mask.cuh"
 #include "masks/staged_entries.cuh"
 
 namespace b200_attn {
@@ -27,9 +26,8 @@ class TileMask : public TileEdge<Config> {
 
   // Each answer is the same in every lane.
   __device__ __forceinline__ bool is_full() const { return kind_ == TileKind::kFull; }
-  __device__ __forceinline__ bool is_mixed() const { return kind_ == TileKind::kMixed; }
   __device__ __forceinline__ bool has_entries() const {
-    return Config::kMasked && is_mixed() && params_.mask.type != MaskType::kNone;
+    return Config::kMasked && kind_ == TileKind::kMixed;
   }
 
   // Whether the tile needs attn_mask's entries, and has to read them from global memory.
@@ -57,14 +55,14 @@ class TileMask : public TileEdge<Config> {
     } else if (has_entries()) {
       EntryAdder(params_, item_, *this).apply(s);
     }
-    apply_blocks_and_edge(s);
+    apply_edge(s);
     return entries_scale || params_.scales_first != 0 ? log_scale_of(1.0F) : params_.log_scale;
   }
 
   // apply(), where attn_mask can only be a row of bools, and the scale is positive.
   __device__ __forceinline__ void drop_keys(Values& s, EntryReader<Config>& staged) const {
     if (has_entries()) staged.apply(params_, s, warp_row_);
-    apply_blocks_and_edge(s);
+    apply_edge(s);
   }
 
  private:
@@ -72,24 +70,9 @@ class TileMask : public TileEdge<Config> {
     return Config::kEntrySlots > 0 && params_.entry_route != EntryRoute::kDirect;
   }
 
-  __device__ __forceinline__ void apply_blocks_and_edge(Values& s) const {
-    if (is_mixed() && params_.block_mask.cuts_tiles != 0) apply_blocks(s);
+  __device__ __forceinline__ void apply_edge(Values& s) const {
     const bool is_empty = kind_ == TileKind::kEmpty;
     if (is_empty || Edge::crosses_edge()) Edge::apply_edge(s, is_empty);
-  }
-
-  // A warp's rows lie in one row of blocks, so each half of the keys stays or goes as a whole.
-  __device__ __forceinline__ void apply_blocks(Values& s) const {
-    static_assert(kBlockUnit % Config::kWarpRows == 0);
-#pragma unroll
-    for (int half = 0; half < kKeyTile / kBlockUnit; ++half) {
-      const bool is_kept = block_is_kept(params_.block_mask, item_.batch, item_.head, warp_row_,
-                                         first_key_ + half * kBlockUnit);
-#pragma unroll
-      for (int i = 0; i < Layout::kValues; ++i) {
-        if (Layout::col(i) / kBlockUnit == half && !is_kept) s[i] = -ptx::kInfinity;
-      }
-    }
   }
 
   const Item& item_;

@@ -74,6 +74,10 @@ struct alignas(16) TileGroup {
 // Of TileGroups. It is what the attention kernel walks.
 struct TileIndex : TileTable {};
 
+// A 64-bit word for each block of 64 keys, with a bit for each key. A row is padded with zeros to a
+// multiple of kKeyTile words, and the table has one row for all the queries of a head.
+struct KeyBits : TileTable {};
+
 // block_mask seen as [batch, q head, block of queries, block of keys], with strides as MaskView's.
 struct BlockMaskView {
   uint64_t address = 0;  // 0 if there is none
@@ -84,7 +88,6 @@ struct BlockMaskView {
   Divisor rows, keys;  // of one block
   int32_t last_row = 0;
   int32_t last_key = 0;
-  int32_t cuts_tiles = 0;  // a side is an odd multiple of kBlockUnit
 };
 
 // How the entries of attn_mask's mixed tiles reach the warps that need them.

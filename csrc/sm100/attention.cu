@@ -14,6 +14,7 @@
 #include "sm100/mma.cuh"
 #include "sm100/softmax.cuh"
 #include "sm100/storage.cuh"
+#include "sparse/sm100_loader.cuh"
 
 namespace b200_attn::sm100 {
 
@@ -30,6 +31,8 @@ using Shared = Storage<Built>;
 static_assert(sizeof(Shared) == Built::kSharedBytes);
 using BuiltSoftmax =
     std::conditional_t<Built::kIsEightBit, EightBitSoftmaxWarp<Built>, SoftmaxWarp<Built>>;
+using BuiltLoader = std::conditional_t<Built::kGathers, GatheringLoader<Built>,
+                                       KeyValueLoader<Built, Shared, Loads::kBoth>>;
 
 extern "C" __global__ void __launch_bounds__(Built::kThreads, 1)
     B200_ATTN_KERNEL(const __grid_constant__ AttentionParams params) {
@@ -75,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(Built::kThreads, 1)
     // The MMA warp comes last. If a pair's last instruction with a .cta_group is a TMA load, ptxas
     // 13.0 does not mark the kernel as a pair's. The build checks the mark.
     if (warp == Built::kKeyValueLoaderWarp) {
-      load(KeyValueLoader<Built, Shared, Loads::kBoth>(params, storage));
+      load(BuiltLoader(params, storage));
     } else if (warp == Built::kQueryLoaderWarp) {
       load(QueryLoader<Built, Shared>(params, storage));
     } else if (warp != Built::kMmaWarp) {

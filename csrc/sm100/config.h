@@ -52,7 +52,7 @@ struct Config : Variant, Shape {
 
   // The stages are two query tiles over the same key tiles, or one over alternate key tiles.
   static constexpr bool kSharesQuery =
-      Variant::kMasking == Masking::kSparse || includes(Variant::kTuning, Tuning::kNarrow);
+      Variant::kGathers || includes(Variant::kTuning, Tuning::kNarrow);
   static constexpr int kQueryTiles = kSharesQuery ? 1 : kStages;  // for each CTA
   static constexpr int kQuerySlots = kQueryTiles;
   static B200_ATTN_HOST_DEVICE constexpr int query_tile_of(int stage) {
@@ -67,11 +67,15 @@ struct Config : Variant, Shape {
   static constexpr int kMaxCluster = kPairsMmas ? 2 : 1;
   static_assert(!kPairsMmas || (kHeadDim == 128 && !Variant::kMasked));
 
+  // From one block of a gathered tile of V to the next.
+  static constexpr int kValueHalfBytes = kBlockUnit * kPanelRowBytes;
+
   // PV starts once this many of a tile's keys have their P.
   static constexpr int kEarlyKeys = Variant::kIsEightBit ? 64 : 96;
 
   // For each stage: see staged_entries.cuh. 16-bit operands at head size 128 leave no room.
-  static constexpr int kEntrySlots = Variant::kMasked && Variant::kKeyRowBytes == 128 ? 1 : 0;
+  static constexpr int kEntrySlots =
+      Variant::kMasking == Masking::kMasked && Variant::kKeyRowBytes == 128 ? 1 : 0;
   static constexpr int kEntryRows = Variant::kIsEightBit ? 8 : kGroupRows;
 
   // Stages with key tiles of their own use the ring out of order, and need a fourth slot for that.

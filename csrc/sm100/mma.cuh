@@ -167,8 +167,7 @@ class MmaIssuer {
     const Operand values(storage_.values(), v.slot());
 #pragma unroll
     for (int key = kBegin; key < kEnd; key += kStep) {
-      const uint64_t b = Config::kValuesAreTransposed ? values.along_cols(key / kStep)
-                                                      : values.along_rows(key / kStep);
+      const uint64_t b = values_at<Config>(values, key / kStep);
       ptx::tcgen05_mma_from_tmem<kCtas, Config::kProbabilityType>(
           tmem_.o(stage, 0), tmem_.p<Config::kProbabilityType>(stage, key), b, kInstruction,
           has_o || key > kBegin);

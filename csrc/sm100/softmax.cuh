@@ -12,12 +12,12 @@ namespace b200_attn::sm100 {
 template <class Config>
 class SoftmaxWarp : StageRows<Config> {
   using Rows = StageRows<Config>;
-  using Rows::barriers, Rows::send_factor, Rows::store_p, Rows::finish_item, Rows::warp_row;
+  using Rows::barriers, Rows::send_factor, Rows::store_p, Rows::finish_item, Rows::mask_of;
   using Rows::params_, Rows::storage_, Rows::stage_, Rows::scores_, Rows::entries_, Rows::tmem_;
   using Softmax = OnlineSoftmax<Config>;
   using Walk = StageWalk<Config>;
   using Scores = ScoreLoader::Scores;
-  using Mask = TileMask<Config>;
+  using Mask = MaskOf<Config>;
   static constexpr int kChunk = 32;  // keys in one store of P
 
  public:
@@ -33,7 +33,7 @@ class SoftmaxWarp : StageRows<Config> {
       softmax.start_item(work.is_redo());
       bool has_o = false;
       do {
-        take_tile(softmax, {params_, work, warp_row(work), walk}, has_o);
+        take_tile(softmax, mask_of(work, walk), has_o);
         has_o = true;
       } while (walk.next());
       finish_item(work, softmax.total(0));
@@ -64,7 +64,7 @@ class SoftmaxWarp : StageRows<Config> {
                                        float& maximum) {
     bool has_maximum = false;
     if (mask.has_direct_entries()) {
-      EntryAdder<Config>(params_, mask.item(), mask).load(s, scores_);
+      load_with_entries(params_, mask, s, scores_);
     } else if (Config::kLoadTakesMaximum && wants_maximum) {
       maximum = scores_.load_with_maximum(s);
       has_maximum = mask.changes_nothing();

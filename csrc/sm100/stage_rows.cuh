@@ -3,10 +3,10 @@
 
 #include "common/cluster.cuh"
 #include "common/results.cuh"
-#include "masks/tile_mask.cuh"
 #include "sm100/scores.cuh"
 #include "sm100/stage_walk.cuh"
 #include "sm100/storage.cuh"
+#include "sparse/gathered_mask.cuh"
 
 namespace b200_attn::sm100 {
 
@@ -32,6 +32,13 @@ class StageRows {
   __device__ __forceinline__ int warp_row(const Work& work) const {
     const int item_warp = Config::kSharesQuery ? warp_ % Config::kGroupWarps : warp_;
     return work.first_row + cta_row<Config>(params_) + item_warp * Config::kWarpRows;
+  }
+
+  // Of the walk's tile.
+  __device__ __forceinline__ MaskOf<Config> mask_of(const Work& work,
+                                                    StageWalk<Config>& walk) const {
+    if constexpr (Config::kGathers) walk.look_up(params_, work, warp_row(work));
+    return {params_, work, warp_row(work), walk};
   }
 
   __device__ __forceinline__ void send_factor(float factor) const {

@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "common/tile_walk.cuh"
+#include "sparse/sm100_walk.cuh"
 
 namespace b200_attn::sm100 {
 
@@ -28,7 +29,8 @@ class AlternateWalk {
 
 // Both stages' walks have the same length.
 template <class Config>
-using StageWalk =
-    std::conditional_t<Config::kSharesQuery, AlternateWalk<TileWalk<Config>>, TileWalk<Config>>;
+using StageWalk = std::conditional_t<
+    Config::kGathers, ListWalk<Config, Config::kStages>,
+    std::conditional_t<Config::kSharesQuery, AlternateWalk<TileWalk<Config>>, TileWalk<Config>>>;
 
 }  // namespace b200_attn::sm100

@@ -12,6 +12,7 @@
 #include "eight_bit/sm90_consumer.cuh"
 #include "sm90/consumer.cuh"
 #include "sm90/storage.cuh"
+#include "sparse/sm90_loader.cuh"
 
 namespace b200_attn::sm90 {
 
@@ -21,6 +22,9 @@ using Shared = Storage<Built>;
 static_assert(sizeof(Shared) == Built::kSharedBytes);
 using BuiltConsumer =
     std::conditional_t<Built::kIsEightBit, EightBitConsumer<Built>, Consumer<Built>>;
+template <Loads kLoads>
+using BuiltLoader = std::conditional_t<Built::kGathers, GatheringLoader<Built, kLoads>,
+                                       KeyValueLoader<Built, Shared, kLoads>>;
 
 extern "C" __global__ void __launch_bounds__(Built::kThreads, 1)
     B200_ATTN_KERNEL(const __grid_constant__ AttentionParams params) {
@@ -48,9 +52,9 @@ extern "C" __global__ void __launch_bounds__(Built::kThreads, 1)
   } else {
     ptx::setmaxnreg_dec<Built::kLoaderRegisters>();
     if (warp == Built::kKeyLoaderWarp) {
-      run(KeyValueLoader<Built, Shared, Loads::kKeys>(params, storage));
+      run(BuiltLoader<Loads::kKeys>(params, storage));
     } else if (warp == Built::kValueLoaderWarp) {
-      run(KeyValueLoader<Built, Shared, Loads::kValues>(params, storage));
+      run(BuiltLoader<Loads::kValues>(params, storage));
     } else if (warp == Built::kQueryLoaderWarp) {
       run(QueryLoader<Built, Shared>(params, storage));
     } else {

@@ -58,6 +58,7 @@ struct Shape {
 template <class Variant>
 struct Config : Variant,
                 Shape<consumer_groups(Variant::kHeadDim, Variant::kMasked, Variant::kTuning)> {
+  using Variant::kGathers;
   using Variant::kHeadDim;
   using Variant::kMasked;
 
@@ -66,23 +67,31 @@ struct Config : Variant,
   static constexpr int kQuerySlots = kQueryInRegisters ? 1 : 2;
 
   // The plan may pair CTAs, which then share each tile of K and V.
-  static constexpr int kMaxCluster = Variant::kTuning == Tuning::kSingle ? 1 : 2;
+  static constexpr int kMaxCluster = Variant::kTuning == Tuning::kSingle || kGathers ? 1 : 2;
   static constexpr bool kPairsMmas = false;
 
-  static constexpr int kRingSlots = Variant::kKeyRowBytes == 256 ? 4 : 8;
-  // An 8-bit kernel keeps eight constant rows after each tile: see eight_bit/sm90_consumer.cuh.
-  static constexpr int kSlotRows = kKeyTile + (Variant::kIsEightBit ? 8 : 0);
+  // A sparse kernel's private steps need a deeper ring. To make room, it stores O from registers.
+  static constexpr int kRingSlots = (Variant::kKeyRowBytes == 256 ? 4 : 8) + (kGathers ? 2 : 0);
+  static constexpr int kOutputRows = kGathers ? 0 : Config::kTileRows;
+  // How many tiles pass before a full barrier and a note are used again: see SkippingPosition.
+  static constexpr int kTilesInTurn = kGathers ? 16 : kRingSlots / 2;
+
+  // An 8-bit kernel keeps eight constant rows after each tile, or after each block of a gathered
+  // one: see eight_bit/sm90_consumer.cuh.
+  static constexpr int kConstantRows = Variant::kIsEightBit ? 8 : 0;
+  static constexpr int kSlotRows = kKeyTile + (kGathers ? 2 : 1) * kConstantRows;
+  static constexpr int kValueHalfBytes = (kBlockUnit + kConstantRows) * kPanelRowBytes;
 
   // For each warpgroup: see staged_entries.cuh.
-  static constexpr int kEntrySlots = kMasked ? 256 / Variant::kKeyRowBytes : 0;
+  static constexpr int kEntrySlots = kMasked && !kGathers ? 256 / Variant::kKeyRowBytes : 0;
   static constexpr int kEntryRows = Variant::kIsEightBit ? 8 : Config::kGroupRows;
 
-  // Q, O, the ring, the mask's entries, and a kilobyte for the barriers.
+  // Q, O, the ring, the mask's entries, and a kilobyte or two for the barriers and the notes.
   static constexpr int kSharedBytes =
-      Config::kTileRows * (kQuerySlots * Variant::kQueryRowBytes + Variant::kOutputRowBytes) +
-      kRingSlots * kSlotRows * Variant::kKeyRowBytes +
-      kEntrySlots * Config::kGroups * kEntryRows * kKeyTile * kElementBytes + 1024;
-  static_assert(Variant::kMasking != Masking::kSparse, "a CTA has one query tile in any case");
+      kQuerySlots * Config::kTileRows * Variant::kQueryRowBytes +
+      kOutputRows * Variant::kOutputRowBytes + kRingSlots * kSlotRows * Variant::kKeyRowBytes +
+      kEntrySlots * Config::kGroups * kEntryRows * kKeyTile * kElementBytes +
+      (kGathers ? 2048 : 1024);
   static_assert(kSharedBytes <= kMaxSharedBytes);
   static_assert(!kMasked || Config::kTileRows == kQueryTile, "masks are indexed by such tiles");
 

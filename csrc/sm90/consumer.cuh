@@ -5,11 +5,11 @@
 #include "common/softmax.cuh"
 #include "common/tile_walk.cuh"
 #include "masks/sm90_entries.cuh"
-#include "masks/tile_mask.cuh"
 #include "ptx/wgmma.cuh"
 #include "sm90/epilogue.cuh"
 #include "sm90/handover.cuh"
 #include "sm90/storage.cuh"
+#include "sparse/gathered_mask.cuh"
 
 namespace b200_attn::sm90 {
 
@@ -17,8 +17,8 @@ template <class Config>
 class Consumer {
   using Layout = typename Config::Scores;
   using Softmax = OnlineSoftmax<Config>;
-  using Position = RingPosition<Config::kRingSlots>;
-  using Walk = std::conditional_t<Config::kNotesTiles, NotedWalk, DenseWalk>;
+  using Position = ReaderPosition<Config>;
+  using Walk = ReaderWalk<Config>;
   static constexpr int kQkSteps = Config::kHeadDim / 16;
   static constexpr int kPvSteps = kKeyTile / 16;
 
@@ -58,7 +58,7 @@ class Consumer {
     baton_.open();
     for (Work work; works_.borrow(work);) run_until_pause(work);
     baton_.close();
-    WarpStore::wait_until_written();
+    if constexpr (Config::kOutputRows > 0) WarpStore::wait_until_written();
   }
 
  private:
@@ -175,7 +175,8 @@ class Consumer {
       issue_pv(r, previous_v, has_o);
     }
     baton_.pass();
-    if constexpr (Config::kNotesTiles) walk.arrive_at(storage_.notes[k.slot()]);
+    read_note(storage_, k.barrier(), warp_, walk);
+    if constexpr (Config::kGathers) kv_position_.skip(2 * walk.tiles_to_skip());
     return {k, previous_v};
   }
 
@@ -194,7 +195,7 @@ class Consumer {
     LogScale scale = params_.log_scale;
     auto step = softmax.plain_step(scale);
     if (is_careful || walk.kind() != TileKind::kFull) {
-      const TileMask<Config> mask = mask_of(work, walk);
+      const MaskOf<Config> mask = mask_of(work, walk);
       // apply() is long, and one jump over it misses the instruction cache least.
       if (!mask.changes_nothing()) {
         scale = mask.template apply<EntryAdder<Config>>(r.s, entries_);
@@ -275,7 +276,7 @@ class Consumer {
     slots_.release(v.slot());
   }
 
-  __device__ __forceinline__ TileMask<Config> mask_of(const Work& work, const Walk& walk) const {
+  __device__ __forceinline__ MaskOf<Config> mask_of(const Work& work, const Walk& walk) const {
     const int first_row = work.first_row + cta_row<Config>(params_);
     return {params_, work, first_row + warp_ * Config::kWarpRows, walk};
   }

@@ -16,11 +16,49 @@ __device__ __forceinline__ uint32_t fragment_address(const TileType& tile, int w
   return tile.chunk_address(warp * 16 + lane % 16, 2 * step + lane / 16);
 }
 
+// Writes a warp's fragments straight to the output. Neighbouring lanes swap words, so that each
+// store fills whole sectors.
+class RowWriter {
+ public:
+  __device__ __forceinline__ RowWriter(const AttentionParams& params, const Item& item, int warp)
+      : lane_(ptx::fresh_lane_index()) {
+    const OutputView& out = params.gathering.out;
+#pragma unroll
+    for (int r = 0; r < ScoreLayout::kRows; ++r) {
+      const int row =
+          item.first_row + warp * 16 + ScoreLayout::first_row(lane_) + r * ScoreLayout::kRowStep;
+      const int64_t offset = item.batch * out.batch_stride + item.head * out.head_stride +
+                             row * out.row_stride + (lane_ & 1) * 8 + (lane_ & 2) * 2;
+      rows_[r] = ptx::global_pointer<uint2>(out.address + offset * kElementBytes);
+      exists_[r] = row < params.q_len;
+    }
+  }
+
+  // Columns [16 * step, 16 * step + 16).
+  __device__ __forceinline__ void operator()(int step, const uint32_t (&fragment)[4]) const {
+    const bool is_odd = (lane_ & 1) != 0;
+#pragma unroll
+    for (int r = 0; r < ScoreLayout::kRows; ++r) {
+      const uint32_t left = fragment[r];
+      const uint32_t right = fragment[r + 2];
+      const uint32_t swapped = __shfl_xor_sync(ptx::kAllLanes, is_odd ? left : right, 1);
+      const uint2 words{is_odd ? swapped : left, is_odd ? right : swapped};
+      if (exists_[r]) rows_[r][4 * step] = words;
+    }
+  }
+
+ private:
+  int lane_;
+  uint2* rows_[ScoreLayout::kRows];
+  bool exists_[ScoreLayout::kRows];
+};
+
 // A piece of work whose last PV may still be running.
 template <class Config>
 class Epilogue {
   using Layout = typename Config::Scores;  // O lies in the registers as S does
   static constexpr int kValues = Config::kHeadDim / 2;
+  static constexpr bool kUsesTile = Config::kOutputRows > 0;
 
  public:
   // The rows' totals are final already, so they are stored at once.
@@ -31,13 +69,17 @@ class Epilogue {
     const RowTotal totals[] = {softmax.total(0), softmax.total(1)};
     sums_[0] = totals[0].sum;
     sums_[1] = totals[1].sum;
-    if (params.lse.address == 0 && work.slot == kWhole) return;
+    if (params.lse.address == 0 && (Config::kGathers || work.slot == kWhole)) return;
     // The four lanes of a row agree on its total. The first stores one row, the second the other.
     const int lane = ptx::fresh_lane_index();
     if (const int r = lane % Layout::kLanesPerRow; r < Layout::kRows) {
       const int row = first_row(params, warp) + Layout::first_row(lane) + r * Layout::kRowStep;
       const RowTotal total = r == 0 ? totals[0] : totals[1];
-      store_row_total(params, work, row, total.reference, total.log2_sum());
+      if constexpr (Config::kGathers) {  // its items are never split
+        store_lse(params, work, row, total.reference, total.log2_sum());
+      } else {
+        store_row_total(params, work, row, total.reference, total.log2_sum());
+      }
     }
     __syncwarp();
   }
@@ -51,19 +93,21 @@ class Epilogue {
     // Each branch normalises for itself, or all of the result would need registers at once.
     float out[kValues];
     bool overflowed;
-    if (work_.slot == kWhole) {
-      WarpStore::wait_until_reusable(Config::kHasRedo && work_.is_redo());
+    if (Config::kGathers || work_.slot == kWhole) {
+      if constexpr (kUsesTile) WarpStore::wait_until_reusable(Config::kHasRedo && work_.is_redo());
       bool is_unusual = ptx::any_lane(sums_[0] == 0.0F || sums_[1] == 0.0F);
       if (!is_unusual) {
         overflowed = normalise<kDivides, false>(o, out);
-        write_tile<ptx::pack_finite<Config::kOutputType>>(storage.out, warp, out);
+        write<ptx::pack_finite<Config::kOutputType>>(params, storage, warp, out);
         is_unusual = ptx::any_lane(overflowed);
       }
       if (is_unusual) {
         overflowed = normalise<kDivides, true>(o, out);
-        write_tile<pack_output<Config::kOutputType>>(storage.out, warp, out);
+        write<pack_output<Config::kOutputType>>(params, storage, warp, out);
       }
-      WarpStore::send(params, work_, warp_row, storage.out, warp * Config::kWarpRows);
+      if constexpr (kUsesTile) {
+        WarpStore::send(params, work_, warp_row, storage.out, warp * Config::kWarpRows);
+      }
     } else {
       overflowed = normalise<kDivides, true>(o, out);
       store_partial(params, warp_row + Layout::first_row(ptx::fresh_lane_index()), out);
@@ -95,8 +139,20 @@ class Epilogue {
   }
 
   template <uint32_t kPack(float, float)>
-  static __device__ __forceinline__ void write_tile(typename Storage<Config>::OutputTile& tile,
-                                                    int warp, const float (&out)[kValues]) {
+  __device__ __forceinline__ void write(const AttentionParams& params, Storage<Config>& storage,
+                                        int warp, const float (&out)[kValues]) const {
+    if constexpr (kUsesTile) {
+      pack<kPack>(out, [&](int step, const uint32_t(&fragment)[4]) {
+        ptx::stmatrix_x4(fragment_address(storage.out, warp, step), fragment);
+      });
+    } else {
+      pack<kPack>(out, RowWriter(params, work_, warp));
+      __syncwarp();
+    }
+  }
+
+  template <uint32_t kPack(float, float), class Write>
+  static __device__ __forceinline__ void pack(const float (&out)[kValues], Write write_fragment) {
 #pragma unroll
     for (int step = 0; step < kValues / 8; ++step) {
       uint32_t packed[4];
@@ -104,7 +160,7 @@ class Epilogue {
       for (int j = 0; j < 4; ++j) {
         packed[j] = kPack(out[8 * step + 2 * j], out[8 * step + 2 * j + 1]);
       }
-      ptx::stmatrix_x4(fragment_address(tile, warp, step), packed);
+      write_fragment(step, packed);
     }
   }
 

@@ -7,6 +7,7 @@
 #include "common/work_queue.cuh"
 #include "masks/staged_entries.cuh"
 #include "sm90/config.h"
+#include "sparse/sm90_ring.cuh"
 
 namespace b200_attn::sm90 {
 
@@ -18,12 +19,23 @@ struct KeySlot<Config, true> : Tile<Config::kKeyType, kKeyTile, Config::kHeadDim
   Tile<Config::kKeyType, Config::kSlotRows - kKeyTile, Config::kHeadDim> constants;
 };
 
-template <class Config>
-struct Storage : EntrySlots<Config> {
-  using GroupWalk = TileWalk<Config>;
+template <class Config, bool kHasOutput = (Config::kOutputRows > 0)>
+struct Tiles {
   using QueryTile = Tile<Config::kQueryType, Config::kTileRows, Config::kHeadDim>;
-  using OutputTile = Tile<Config::kOutputType, Config::kTileRows, Config::kHeadDim>;
   using KeyTile = KeySlot<Config>;  // also a tile of V
+
+  KeyTile kv[Config::kRingSlots];
+  QueryTile q[Config::kQuerySlots];
+};
+
+template <class Config>
+struct Tiles<Config, true> : Tiles<Config, false> {
+  Tile<Config::kOutputType, Config::kOutputRows, Config::kHeadDim> out;
+};
+
+template <class Config>
+struct Storage : EntrySlots<Config>, Tiles<Config> {
+  using GroupWalk = TileWalk<Config>;
 
   __device__ __forceinline__ void init(int cluster_size) {
     q_ring.init(Config::kConsumerWarps);
@@ -34,16 +46,15 @@ struct Storage : EntrySlots<Config> {
     queue.init(Config::kReaderWarps);
   }
 
-  KeyTile kv[Config::kRingSlots];
-  QueryTile q[Config::kQuerySlots];
-  OutputTile out;
-
   // Each consumer warp frees Q once it has its rows in registers, or else after its last QK.
   RingBarriers<Config::kQuerySlots> q_ring;
-  // Each consumer warp frees a slot, in every CTA of the cluster, once its wgmmas have read it.
-  RingBarriers<Config::kRingSlots> kv_ring;
-  // Of the slots that hold K. The same barriers guard them.
-  TileNote notes[Config::kRingSlots];
+  // Each consumer warp frees a slot, in every CTA of the cluster, once its wgmmas have read it. For
+  // the warps that skip a private tile, its loader does.
+  RingBarriers<Config::kRingSlots, 2 * Config::kTilesInTurn> kv_ring;
+  // Of the tiles of K, whose full barriers guard them.
+  std::conditional_t<Config::kGathers, GatheredNote[Config::kTilesInTurn],
+                     TileNote[Config::kRingSlots]>
+      notes;
   EntryBarriers<Config> entry_rings[kEntryRings];
   WorkQueue queue;
 };

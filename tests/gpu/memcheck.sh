@@ -8,9 +8,9 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 
 # Only our kernels are instrumented. API errors are left out, since libraries probe with them.
 kernels=(--kernel-name kns=attention_)
-for helper in $(sed -n 's/^HELPER(\(.*\))$/\1/p' csrc/variants.def); do
+for helper in $(sed -n 's/^HELPER(.*, *\(.*\))$/\1/p' csrc/variants.def); do
   kernels+=(--kernel-name "kns=$helper")
 done
 exec compute-sanitizer --tool memcheck --error-exitcode 1 --padding 256 --print-limit 20 \
   --report-api-errors no "${kernels[@]}" \
-  "${PYTHON:-python}" -m pytest -q -m memcheck tests/gpu/test_{cases,eight_bit,forks}.py "$@"
+  "${PYTHON:-python}" -m pytest -q -m memcheck tests/gpu/test_{cases,eight_bit,forks,sol}.py "$@"

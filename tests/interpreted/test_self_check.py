@@ -40,10 +40,10 @@ def test_the_self_check_passes_and_reaches_the_rare_paths(monkeypatch, kernel):
     calls, kernels = [], set()
 
     def interpret(*arguments):
-        tuning, eight_bits, pinned, least_density = arguments[-4:]
+        tuning, eight_bits, pinned, least_density, sol = arguments[-5:]
         assert pinned and not eight_bits and least_density is None
         calls.append(launched_inputs(*arguments))
-        call = plan_inputs(calls[-1], **gpu, tuning=table.TUNING_NAMES[tuning])
+        call = plan_inputs(calls[-1], **gpu, tuning=table.TUNING_NAMES[tuning], sol=sol)
         assert table.VARIANTS[call.kernel] == features
         kernels.update(each.kernel for each in call.launches)
         run_plan(call, arch=arch)
@@ -57,9 +57,11 @@ def test_the_self_check_passes_and_reaches_the_rare_paths(monkeypatch, kernel):
         assert kernels > {"merge_splits"}
     elif masking is table.Masking.NONE:
         assert kernels > {"merge_splits", "list_sequences"}
+    elif masking is table.Masking.MASKED:
+        assert kernels > {"merge_splits", "bound_scores", "index_tiles", "order_entries"}
     else:
-        assert kernels > {"merge_splits", "classify_mask_tiles", "index_tiles", "order_entries"}
-        assert ("bound_scores" in kernels) == (masking is table.Masking.MASKED)
+        assert kernels > {"classify_mask_tiles", "mark_keys", "list_blocks", "order_entries"}
+        assert ("route_blocks" in kernels) == (features.head_dim == 128)
 
     rescale = next(call for call in calls if call.scale is not None)
     assert traps(rescale, edit=trap_on_redo, **gpu_and_tuning) == (dtype == torch.bfloat16)

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import torch
 
+from tests.support.cases import block_lists, block_masks
 from tests.support.cases.case import BF16_128, FP16_128, TILE, Draw, Tag, cases
 from tests.support.oracle import Inputs
 
@@ -100,6 +101,18 @@ def _blocks_and_keys(draw):
     return replace(_blocks(draw, (128, 128)), attn_mask=draw.coin(1, 542, heads=0.8))
 
 
+def _lists(draw, pattern, q_len, kv_len):
+    """Each block of K has a size of its own."""
+    inputs = structured(draw, q_len, kv_len)
+    inputs.key[:, :, draw.arange(kv_len) // 64 % 3 == 0] /= 2
+    return block_masks.with_blocks(draw, pattern, 64, inner=lambda draw: inputs)
+
+
+def _ragged_cubes(draw):
+    inputs = _lists(draw, block_masks.scattered(share=0.7), q_len=200, kv_len=900)
+    return replace(inputs, attn_mask=block_lists.ragged_cubes(draw, None, draw.arange(900)))
+
+
 def _split_with_mask(draw):
     """Some pieces have no keys."""
     return replace(structured(draw, 70, 3000), attn_mask=draw.arange(3000)[None] >= 1400)
@@ -163,6 +176,10 @@ CASES = [
     *_in_both_types("blocks_grouped", _blocks, size=(128, 128), heads=(2, 1, 1)),
     *_in_both_types("blocks_of_many_heads", _blocks_of_many_heads),
     *_in_both_types("blocks_and_keys", _blocks_and_keys),
+    *_in_both_types("blocks_of_unlike_groups", _blocks, size=(64, 64), heads=(4, 2, 1)),
+    *_in_both_types("lists_each_count", _lists, **block_lists.EACH_COUNT),
+    *_in_both_types("lists_long", _lists, **block_lists.LONG),
+    *_in_both_types("lists_ragged_cubes", _ragged_cubes),
     *_in_both_types("split", structured, q_len=70, kv_len=3000, tags=Tag.SPLIT),
     *_in_both_types("split_with_mask", _split_with_mask, tags=Tag.SPLIT),
     *_in_both_types("steep", _steep),
@@ -179,6 +196,7 @@ WITH_UNUSED_KEYS = [
         "scattered_keys-fp16_d128",
         "blocks_64-bf16_d128",
         "blocks_grouped-fp16_d128",
+        "blocks_of_unlike_groups-bf16_d128",
     )
 ]
 WITH_WHOLE_BLOCKS = [

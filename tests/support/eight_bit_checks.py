@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tests.support.gpu import assert_same_bits
-from tests.support.oracle import Inputs, oracle, row_errors
+from tests.support.oracle import Expected, Inputs, oracle, row_errors
 from tests.support.sage_model import sage_model
 
 Results = tuple[Tensor, Tensor]
@@ -38,7 +38,10 @@ def _assert_rows_close(out: Tensor, expected: Tensor) -> Tensor:
 
 def check_result(inputs: Inputs, out: Tensor, lse: Tensor) -> None:
     """The results may be those of several copies of the call. A row of zeros must be exact."""
-    expected = oracle(inputs)
+    check_against(oracle(inputs), out, lse)
+
+
+def check_against(expected: Expected, out: Tensor, lse: Tensor) -> None:
     out, lse = out.reshape(-1, *expected.out.shape), lse.reshape(-1, *expected.lse.shape)
     typical = _assert_rows_close(out, expected.out.expand_as(out)).square().mean().sqrt()
     assert typical <= TYPICAL_ROW_TOLERANCE, f"a typical row is wrong by {typical:.3g}"

@@ -11,6 +11,7 @@ import torch
 import b200_attn
 from b200_attn import _C
 from b200_attn._kernels import table
+from b200_attn._pattern import count_blocks
 from tests.support.cases import CASES_BY_NAME
 from tests.support.oracle import Inputs, check
 from tests.support.plan import PRECISIONS, TUNINGS
@@ -44,6 +45,17 @@ def run_pinned(inputs, tuning="default", precision="exact", least_density=None, 
         *inputs.op_arguments(with_lse), TUNINGS[tuning], PRECISIONS[precision], True, least_density
     )
     return (out, lse), table.KERNELS[kernel].name
+
+
+def run_sol(sol, precision="exact"):
+    """Returns the output, the LSE and the routing of a `SolCall`."""
+    query = sol.inputs.query
+    count = count_blocks(query.size(2), 64)
+    routing = query.new_empty(*query.shape[:2], count, count, dtype=torch.bool)
+    arguments = replace(sol.inputs, block_mask=routing, block_size=(64, 64)).op_arguments()
+    out, lse, _, kernel = _C.forward(*arguments, 0, PRECISIONS[precision], True, None, sol.settings)
+    assert table.VARIANTS[kernel].precision == precision
+    return out, lse, routing
 
 
 def run(inputs, with_lse=True):

@@ -67,7 +67,7 @@ def run_plan(
     directory = ptx_dir or kernel_directory(arch)
     memory = Memory(
         inputs=[call.query, call.key, call.value, *call.other_inputs],
-        outputs=[x for x in (call.out, call.lse, call.workspace) if x is not None],
+        outputs=[x for x in (call.out, call.lse, call.workspace, call.routing) if x is not None],
     )
     if executed is not None and counts is None:
         counts = []
@@ -95,10 +95,10 @@ def run_plan(
 
 
 def plan_inputs(
-    inputs, *, arch, sm_count=2, tuning="default", precision="exact", least_density=None
+    inputs, *, arch, sm_count=2, tuning="default", precision="exact", least_density=None, sol=None
 ):
     """The launches for `oracle.Inputs` of 4-D CPU tensors, pinned to its preferences."""
-    preferences = TUNINGS[tuning], PRECISIONS[precision], True, least_density
+    preferences = TUNINGS[tuning], PRECISIONS[precision], True, least_density, sol
     return plan(*inputs.op_arguments(), *preferences, arch=arch, sm_count=sm_count)
 
 

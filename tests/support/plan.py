@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from b200_attn import _C
+from b200_attn._pattern import count_blocks
 from tests.support import _planner
 
 # By name, what a launch takes as `tuning`.
@@ -67,6 +68,7 @@ class Plan:
     workspace: torch.Tensor | None
     copies: int
     kernel: int  # the attention kernel's index in the table
+    routing: torch.Tensor | None = None  # the block mask that Sol-Attn writes
 
 
 def plan(
@@ -87,6 +89,7 @@ def plan(
     precision: int = 0,
     pinned: bool = False,
     least_density: float | None = None,
+    sol: tuple[float, int, int, bool] | None = None,
     *,
     arch: int,
     sm_count: int,
@@ -95,8 +98,12 @@ def plan(
 
     The positional arguments are those of `_C.forward`.
     """
+    if sol is not None and block_mask is None:
+        count = count_blocks(query.size(2), 64)
+        block_mask = torch.empty(*query.shape[:2], count, count, dtype=torch.bool)
+        block_rows = block_keys = 64
     options = mask, causal, scale, with_lse, lower_right, block_mask, block_rows, block_keys
-    preferences = tuning, precision, pinned, least_density
+    preferences = tuning, precision, pinned, least_density, sol
     query, key, value, out, lse, workspace, copies, kernel = _planner.dry_run(
         arch, sm_count, query, key, value, *options, cu_seq_q, cu_seq_k, *preferences
     )
@@ -119,16 +126,18 @@ def plan(
         _planner.Precision(precision),
         pinned,
         least_density,
+        sol and _planner.Sol(*sol),
     )
     fields, _ = _planner.plan(
         call, _describe(out), _address(lse), _address(workspace), arch, sm_count
     )
-    others = [each for each in (mask, block_mask, cu_seq_q, cu_seq_k) if each is not None]
+    given, routing = (block_mask, None) if sol is None else (None, block_mask)
+    others = [each for each in (mask, given, cu_seq_q, cu_seq_k) if each is not None]
     launches = [
         Launch(**{**launch, "tensor_maps": [TensorMap(**each) for each in launch["tensor_maps"]]})
         for launch in fields
     ]
-    return Plan(launches, query, key, value, others, out, lse, workspace, copies, kernel)
+    return Plan(launches, query, key, value, others, out, lse, workspace, copies, kernel, routing)
 
 
 def _aligned_like(workspace: torch.Tensor) -> torch.Tensor:

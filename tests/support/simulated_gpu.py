@@ -32,6 +32,7 @@ class Preferences(NamedTuple):
     precision: int = 0
     pinned: bool = False
     least_density: float | None = None
+    sol: tuple[float, int, int, bool] | None = None
 
 
 _IS_TOO_SMALL = rules.is_too_small

@@ -1,11 +1,20 @@
 """The one list of named, seeded cases that runs on a GPU and in the PTX interpreter."""
 
-from tests.support.cases import block_masks, layouts, masks, packed, padding, ranges, shapes
+from tests.support.cases import (
+    block_lists,
+    block_masks,
+    layouts,
+    masks,
+    packed,
+    padding,
+    ranges,
+    shapes,
+)
 from tests.support.cases.case import VARIANTS, Case, Draw, Tag, Variant
 
 CASES = [
     case
-    for part in (shapes, layouts, masks, padding, ranges, block_masks, packed)
+    for part in (shapes, layouts, masks, padding, ranges, block_masks, block_lists, packed)
     for case in part.CASES
 ]
 CASES_BY_NAME = {case.name: case for case in CASES}

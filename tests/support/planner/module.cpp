@@ -88,11 +88,12 @@ void define(py::module_& module) {
       .def(py::init<host::TensorInfo, int64_t, int64_t>());
   py::class_<host::PackedOffsets>(module, "PackedOffsets")
       .def(py::init<host::TensorInfo, host::TensorInfo>());
+  py::class_<host::Sol>(module, "Sol").def(py::init<double, int64_t, int64_t, bool>());
   py::class_<host::Call>(module, "Call")
       .def(py::init<host::TensorInfo, host::TensorInfo, host::TensorInfo,
                     std::optional<host::TensorInfo>, host::Causality, std::optional<double>,
                     std::optional<host::BlockMask>, std::optional<host::PackedOffsets>, Tuning,
-                    Precision, bool, std::optional<double>>());
+                    Precision, bool, std::optional<double>, std::optional<host::Sol>>());
   module.def("plan", &plan);
   define_for_calls<int, int>(module, "dry_run", dry_run);
 }
