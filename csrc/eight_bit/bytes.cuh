@@ -30,6 +30,11 @@ struct TileScales {
     return query_scale * of_parts[part] + 0x1p-60F;
   }
 
+  // It is NaN if that of some part is.
+  __device__ __forceinline__ float any_unit(float query_scale) const {
+    return ptx::max_or_nan(unit(query_scale, 0), unit(query_scale, kParts - 1));
+  }
+
   float of_parts[kParts];
 };
 

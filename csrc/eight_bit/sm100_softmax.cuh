@@ -78,8 +78,7 @@ class EightBitSoftmaxWarp : StageRows<Config> {
       has_o = true;
       tile.to_bytes(s, 0, reference.value() - tile.top(0));
       // P has no NaN to carry that of a scale, so the sum does.
-      const float nan_or_zero = isnan(tile.top(0)) ? tile.top(0) : 0.0F;
-      sum = fmaf(sum, factor, nan_or_zero + store_probabilities(s));
+      sum = fmaf(sum, factor, fmaf(scales.any_unit(scale.base2), 0.0F, store_probabilities(s)));
     } while (walk.next());
     finish_item(work, eight_bit_total(reference.value(), sum, scale));
   }

@@ -31,8 +31,8 @@ const Kernel* default_kernel(int arch, const Demand& demand, Precision precision
 double least_paying_density(const Demand& demand, const Workload& workload) {
   // What quantising and its launches cost, as the number of scores that save as much. They are set
   // from the calls of `python -m benchmarks.eight_bit_sweep` on an H100 and an H200, with a margin.
-  constexpr double kForEachQuery = 1700;
-  constexpr double kForEachKey = 4400;
+  constexpr double kForEachQuery = 1500;
+  constexpr double kForEachKey = 3000;
   constexpr double kForTheCall = 1.2e8;
   const auto queries = static_cast<double>(workload.heads) * static_cast<double>(demand.q_len);
   const auto kv_len = static_cast<double>(workload.kv_len);

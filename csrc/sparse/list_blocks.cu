@@ -90,6 +90,10 @@ struct Counts {
   int own[kHalves] = {};
   int common = 0;
 
+  __device__ __forceinline__ int of(uint32_t kind) const {
+    return kind == kBoth ? common : (kind == kFirst ? own[0] : own[1]);
+  }
+
   // Counts the blocks of the whole warp. Returns how many of this lane's kind came before its own.
   __device__ __forceinline__ int add(uint32_t keepers) {
     int rank = 0;
@@ -125,7 +129,7 @@ class Places {
   __device__ __forceinline__ ListHeader header() const { return {shared_tiles_, private_steps_}; }
   __device__ __forceinline__ int shared_blocks() const { return shared_blocks_; }
 
-  // `rank` is among the blocks of its kind.
+  // `rank` is among the blocks of its kind, from the last, as in every other walk.
   __device__ __forceinline__ void put(uint32_t* words, uint32_t word, uint32_t kind,
                                       int rank) const {
     if (kind == kFirst) words[own(0, rank + lent_)] = word;
@@ -183,7 +187,8 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads)
 
   Counts before;
   rows.for_each_block([&](int index, const Block& block) {
-    places.put(words, block.word(index), kind_of(block), before.add(kind_of(block)));
+    const uint32_t kind = kind_of(block);
+    places.put(words, block.word(index), kind, all.of(kind) - 1 - before.add(kind));
     if (params.tail_tiles != 0) write_tail_bits(params, rows, index, block);
   });
   const int tail = 2 * (header.shared_tiles - params.tail_tiles);
@@ -196,7 +201,7 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads)
   *rows.row_of<ListHeader>(params.lists) = header;
   if (params.kept_address != 0) {
     ptx::global_pointer<int>(params.kept_address)[flat_row] =
-        header.shared_tiles + header.private_steps;
+        (all.common + max(all.own[0], all.own[1]) + 1) / 2 + params.tail_tiles;
   }
 }
 

@@ -14,6 +14,7 @@ from tests.support.eight_bit_cases import (
     CASES,
     CASES_BY_NAME,
     TO_CANCEL_IN,
+    TO_ENLARGE_IN,
     TO_PLANT_IN,
     TO_SHIFT,
     WITH_UNUSED_KEYS,
@@ -120,6 +121,11 @@ def test_another_clip_s_values_do_not_spoil_a_row(offset, record_property):
     error, limit = checks.error_beside_another_clip(run, clips, offset)
     record_property("figure", f"8 bits, a clip + {offset}: {error:.2f}% of at most {limit:.2f}%")
     assert error <= limit
+
+
+@pytest.mark.parametrize("size", [30, 300])
+def test_huge_keys_spoil_no_other_block(size):
+    checks.check_that_huge_keys_spoil_no_other_block(run, TO_ENLARGE_IN.build("cuda"), size)
 
 
 def test_bits_repeat_under_load():

@@ -9,7 +9,7 @@ import torch
 import b200_attn
 from tests.gpu.test_precision_api import BLOCKS, HEADS, LENGTH, counts, eight_bit
 from tests.support.forks import FORKS, thresholds
-from tests.support.gpu import assert_same_bits, in_several_waves, normal, run_pinned
+from tests.support.gpu import architecture, assert_same_bits, in_several_waves, normal, run_pinned
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("has_eight_bits")]
 
@@ -22,7 +22,8 @@ SPARSE, DENSE = 0.03, 0.5  # at LENGTH, 8 bits pay from about a tenth
 @pytest.mark.parametrize("case", FORKS, ids=str)
 def test_it_gives_the_bits_of_the_chosen_kernel(case, enlarge, outcome):
     inputs = enlarge(case.build("cuda"))
-    forked, _ = run_pinned(inputs, precision="8bit", least_density=thresholds(inputs)[outcome])
+    density = thresholds(inputs, architecture())[outcome]
+    forked, _ = run_pinned(inputs, precision="8bit", least_density=density)
     assert_same_bits(forked, run_pinned(inputs, precision=outcome)[0])
 
 

@@ -196,14 +196,15 @@ def test_fullgraph_with_dynamic_lengths():
     assert counter.frame_count == 1
 
 
-def test_graph_replays_follow_a_routers_lists_and_new_offsets():
-    inputs, sequences = normal(2, 3, 700, 900), packed()
+@pytest.mark.parametrize("side", [64, 128])
+def test_graph_replays_follow_a_routers_lists_and_new_offsets(side):
+    inputs, sequences = normal(2, 3, 6 * side - 50, 8 * side - 30), packed()
     scores = torch.rand(2, 3, 6, 8, device="cuda")
     counts = torch.ones(2, 3, 6, dtype=torch.int32, device="cuda")
 
     def layer():
         blocks = masks.from_indices(scores.topk(5).indices, counts, 8)
-        sparse = b200_attn.attention(**inputs.arguments(), block_mask=blocks)
+        sparse = b200_attn.attention(**inputs.arguments(), block_mask=blocks, block_size=side)
         return blocks, sparse, b200_attn.attention_varlen(*sequences, return_lse=True)
 
     layer()
@@ -217,7 +218,7 @@ def test_graph_replays_follow_a_routers_lists_and_new_offsets():
         sequences.cu_seq_k.copy_(torch.tensor([0, *accumulate(kv_lens)]))
         graph.replay()
         assert torch.equal(blocks.sum(-1), counts.long())
-        check(replace(inputs, block_mask=blocks), sparse)
+        check(replace(inputs, block_mask=blocks, block_size=(side, side)), sparse)
         check_varlen(sequences, *results)
 
 

@@ -105,20 +105,21 @@ def test_batch_dimensions_that_cannot_merge_are_declined(simulated_gpu):
 @pytest.mark.parametrize(
     ("arch", "size", "kernel"),
     [
-        (90, 128, "sm_90a/attention_bf16_d64_masked"),
-        (100, 128, "sm_100a/attention_bf16_d64_sparse"),
-        (100, 256, "sm_100a/attention_bf16_d64_masked"),
+        (90, (128, 128), "sm_90a/attention_bf16_d64_masked"),
+        (90, (128, 64), "sm_90a/attention_bf16_d64_sparse"),
+        (100, (128, 128), "sm_100a/attention_bf16_d64_sparse"),
+        (100, (256, 128), "sm_100a/attention_bf16_d64_masked"),
     ],
 )
 def test_explain_and_stats_name_the_same_kernel(simulated_gpu, monkeypatch, arch, size, kernel):
     monkeypatch.setenv(admission.SWITCH, "0")
     simulated_gpu.arch = arch
-    tensors, blocks = qkv(), {"block_mask": torch.tensor(True), "block_size": (size, 64)}
+    tensors, blocks = qkv(), {"block_mask": torch.tensor(True), "block_size": size}
     assert b200_attn.explain(*tensors, **blocks).kernel == kernel
     b200_attn.attention(*tensors, **blocks)
     (row,) = b200_attn.stats().rows
     assert row.kernel == kernel
-    assert row.shape.endswith(f" in blocks of {size}x64")
+    assert row.shape.endswith(" in blocks of {}x{}".format(*size))
 
 
 @each_function

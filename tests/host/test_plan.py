@@ -25,12 +25,13 @@ WORKSPACE = 2**47
 MAX_WORKSPACE_BYTES = 64 * 2**20
 MAX_SHARED_BYTES = 227 * 1024
 NONE, UPPER_LEFT, LOWER_RIGHT = CORNERS = tuple(_planner.Causality.__members__.values())
+UNPINNED = False, None, None  # and with no least density, and no Sol-Attn
 GPUS = [(90, 114), (90, 132), (100, 148), (103, 160)]  # architecture and SMs
 
 Facts = namedtuple(
     "Facts",
     "workers entries item_rows key_tile partials stats tile_states norms index tickets order"
-    " sequences",
+    " sequences lists key_bits",
 )
 Piece = namedtuple("Piece", "entry batch head first_row tile_begin tile_end slot")
 
@@ -87,7 +88,7 @@ class Problem:
         offsets = None if self.sequences is None else self.offsets()
         preferences = _planner.Tuning(self.tuning), _planner.Precision(self.precision)
         call = _planner.Call(
-            query, key, key, mask, self.causal, None, blocks, offsets, *preferences, False, None
+            query, key, key, mask, self.causal, None, blocks, offsets, *preferences, *UNPINNED
         )
         return _planner.plan(call, query, 0, WORKSPACE, *self.gpu)
 
@@ -211,10 +212,14 @@ def test_each_helper_runs_if_needed_and_has_room_of_its_own(walk, problem):
     may_be_padded = problem.masked and problem.is_additive
     hides_keys = problem.causal != NONE or problem.block_size
     is_bounded = may_be_padded and not hides_keys and min(problem.q_len, problem.kv_len) > 128
+    is_sparse = attention_launch(launches)["kernel"].endswith("_sparse")
+    has_key_bits = is_sparse and problem.masked and not problem.is_additive
     runs = {
-        "classify_mask_tiles": problem.masked,
+        "classify_mask_tiles": problem.masked and not has_key_bits,
+        "mark_keys": has_key_bits,
+        "list_blocks": is_sparse,
         "bound_scores": is_bounded,
-        "index_tiles": has_index,  # it zeroes the tickets too
+        "index_tiles": has_index and not is_sparse,  # either zeroes the tickets too
         "reset_tickets": has_tickets and not has_index,
         "order_entries": facts.order,
         attention_launch(launches)["kernel"]: True,
@@ -227,7 +232,9 @@ def test_each_helper_runs_if_needed_and_has_room_of_its_own(walk, problem):
     if slots:
         rows = (max(slots) + 1) * facts.item_rows
         regions += [(facts.partials, rows * problem.head_dim * 4), (facts.stats, rows * 2 * 4)]
-    if problem.masked:
+    if has_key_bits:
+        regions += [(facts.key_bits, problem.batch * ceil_div(key_tiles, 64) * 128 * 8)]
+    elif problem.masked:
         regions += [(facts.tile_states, problem.batch * key_tiles)]
     if is_bounded:
         regions += [(facts.norms, launches[1]["grid"] * 2 * 4)]
@@ -235,8 +242,12 @@ def test_each_helper_runs_if_needed_and_has_room_of_its_own(walk, problem):
         rows = problem.batch if problem.masked else 1
         if problem.block_size:
             rows *= problem.heads
-            rows *= ceil_div(problem.q_len, 128) if problem.q_len > problem.block_size[0] else 1
-        regions += [(facts.index, rows * ceil_div(key_tiles, 32) * 16)]
+            varies = problem.q_len > problem.block_size[0] or (is_sparse and problem.causal != NONE)
+            rows *= ceil_div(problem.q_len, 128) if varies else 1
+        if is_sparse:
+            regions += [(facts.lists, rows * (key_tiles + 2) * 8)]
+        else:
+            regions += [(facts.index, rows * ceil_div(key_tiles, 32) * 16)]
     if facts.order:
         regions += [(facts.order, facts.entries * 4)]
     assert_apart(regions, workspace_bytes)
@@ -274,7 +285,7 @@ def test_a_packed_map_begins_with_its_tensor_and_each_window_ends_at_its_row(tot
     offsets = Problem(GPUS[0], 1, 1, total, total, sequences=2).offsets()
     preferences = _planner.Tuning(0), _planner.Precision(0)
     call = _planner.Call(
-        tensor, tensor, tensor, None, NONE, None, None, offsets, *preferences, False, None
+        tensor, tensor, tensor, None, NONE, None, None, offsets, *preferences, *UNPINNED
     )
     launches, _ = _planner.plan(call, tensor, 0, WORKSPACE, *GPUS[0])
     for tensor_map in attention_launch(launches)["tensor_maps"]:

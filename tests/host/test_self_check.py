@@ -152,7 +152,7 @@ def test_a_failure_withdraws_the_variants_that_had_passed(b200):
 
 @pytest.mark.parametrize(
     ("arch", "variants"),
-    [(100, ["masked", "masked", "sparse", "sparse"]), (90, ["masked"] * 4)],
+    [(100, ["masked", "masked", "sparse", "sparse"]), (90, ["masked"] * 3 + ["sparse"])],
 )
 def test_the_height_of_the_blocks_picks_the_variant_to_check(b200, monkeypatch, arch, variants):
     b200.arch = arch
@@ -169,13 +169,17 @@ def test_the_height_of_the_blocks_picks_the_variant_to_check(b200, monkeypatch, 
         assert b200_attn.stats(reset=True).kernels == {kernel: 1}
 
 
+FOR_THE_INDEX = {"bound_scores", "index_tiles"}
+FOR_SOL = {"pool_blocks", "measure_blocks", "route_blocks"}
+FOR_LISTS = {"list_blocks", *FOR_SOL}
+
+
 def plan_of(probe, **gpu):
     tensors = probe.query, probe.key, probe.value, probe.mask
     options = probe.causal, probe.scale, True, *(probe.pattern or ())
     preferences = {"tuning": probe.tuning, "precision": PRECISIONS[probe.precision]}
-    return plan(
-        *tensors, *options, **preferences, pinned=True, least_density=probe.least_density, **gpu
-    )
+    preferences.update(pinned=True, least_density=probe.least_density, sol=probe.sol)
+    return plan(*tensors, *options, **preferences, **gpu)
 
 
 @pytest.mark.parametrize(("arch", "sm_count"), [(90, 132), (100, 148), (103, 160)])
@@ -189,17 +193,24 @@ def test_on_a_whole_gpu_the_probes_choose_their_variant_and_every_helper(b200, a
             planned = plan_of(probe, arch=arch, sm_count=sm_count)
             assert planned.kernel == variant.index, probe.name
             launched.update(each.kernel for each in planned.launches)
-        for_masks = {"classify_mask_tiles", "bound_scores", "index_tiles", "order_entries"}
-        for_masks.add("choose_precision")
-        unused = {"list_sequences", "reset_tickets"} if variant.features.masked else for_masks
-        if "pairs" in variant.features.tuning_name:
-            unused = unused | {"list_sequences"}
-        if variant.features.sparse:  # beside a block mask, no padding is left out
-            unused = unused | {"bound_scores"}
-        if table.VARIANTS[variant.index].precision == "exact":
-            unused = unused | FOR_EIGHT_BITS
-        else:  # it takes no packed sequences, and no mask that could hold finite padding
-            unused = unused | {"list_sequences", "bound_scores"}
+        features = variant.features
+        unused = {"list_sequences", "reset_tickets"}
+        if not features.masked:
+            unused = {"classify_mask_tiles", "order_entries", "mark_keys", "choose_precision"}
+            unused |= FOR_THE_INDEX | FOR_LISTS
+        elif features.sparse:
+            unused |= FOR_THE_INDEX | {"merge_splits"}
+        else:
+            unused |= FOR_LISTS | ({"mark_keys"} if features.precision == 0 else set())
+        if "pairs" in features.tuning_name:
+            unused.add("list_sequences")
+        if features.head_dim != 128:
+            unused |= FOR_SOL
+        if features.precision == 0:
+            unused |= FOR_EIGHT_BITS
+        else:  # it takes no packed sequences, and no mask but one of keys
+            unused |= {"list_sequences", "bound_scores"}
+            unused |= {"classify_mask_tiles"} if features.sparse else set()
         # A fork launches the exact kernel too.
         attention = {variant.name, variant.name.replace("_8bit_", "_")}
         assert launched == attention | helpers - unused
@@ -207,7 +218,7 @@ def test_on_a_whole_gpu_the_probes_choose_their_variant_and_every_helper(b200, a
 
 def test_a_fault_of_the_sparse_variant_is_found(b200):
     def ignores_empty_rows(inputs, out, lse):
-        if inputs.block_mask is not None and inputs.block_size[0] == 128:
+        if inputs.block_mask is not None and inputs.block_size[0] <= 128:
             lse.nan_to_num_(neginf=0.0)
 
     b200.spoil = ignores_empty_rows

@@ -27,7 +27,8 @@ int main() {
   for (const uint64_t address :
        {params.partials.out_address, params.partials.stats_address, classify.states_address,
         bound.norms_address, params.tile_index.address, dealing.tickets_address,
-        dealing.order_address, dealing.sequences_address}) {
+        dealing.order_address, dealing.sequences_address, params.gathering.lists.address,
+        params.gathering.key_bits.address}) {
     std::printf(" %" PRIu64, address);
   }
   std::printf("\n");

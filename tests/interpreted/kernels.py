@@ -58,7 +58,7 @@ def aimed_at(kernel, inputs):
     if "pairs" in kernel.tuning:
         inputs = _with_rows_for_another_cta(inputs)
     elif kernel.masking is table.Masking.SPARSE and inputs.attn_mask is not None:
-        inputs = replace(inputs, block_mask=torch.ones(1, 1, dtype=torch.bool))
+        inputs = replace(inputs, block_mask=torch.ones(1, 1, dtype=torch.bool), block_size=(64, 64))
     return inputs if takes(inputs, kernel) else None
 
 

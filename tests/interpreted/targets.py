@@ -10,7 +10,7 @@ from tests.interpreted import workloads
 from tests.interpreted.faults import arithmetic, helpers, protocol, work
 from tests.interpreted.kernels import KERNELS
 from tests.interpreted.mutation import CheckingTarget, Target
-from tests.support.cases.case import BF16_64, BF16_128, FP16_64, FP16_128, TILE
+from tests.support.cases.case import BF16_64, BF16_128, FP16_64, FP16_128
 
 
 def attention(arch, variant, make_workloads, kernel_faults, suffix="", **options):
@@ -40,7 +40,7 @@ TARGETS = [
     attention(100, FP16_128, workloads.few_sequences, work.PACKED),
     attention(90, BF16_64, workloads.long_walk, work.NOTED_WALK, "_masked"),
     attention(100, FP16_64, workloads.long_walk, work.TILE_WALK, "_masked"),
-    attention(100, FP16_64, workloads.long_walk, work.TILE_WALK, "_sparse", block_rows=TILE),
+    attention(90, FP16_64, workloads.private_steps, work.GATHERING, "_sparse"),
     attention(100, BF16_64, workloads.three_sparse_items, work.SPARSE, "_sparse"),
     attention(90, FP16_64, workloads.mixed_tiles, work.MASK_ENTRIES, "_masked"),
     attention(100, BF16_128, workloads.mixed_tiles, work.MASK_ENTRIES, "_masked"),
@@ -61,6 +61,8 @@ TARGETS = [
     Target(100, "classify_mask_tiles", workloads.needles, helpers.MASK_TILES, by_workspace=True),
     Target(100, "reset_tickets", workloads.two_items, helpers.RESET),
     Target(90, "index_tiles", workloads.blocks_in_four_groups, helpers.INDEX),
+    Target(90, "list_blocks", workloads.lists_of_each_kind, helpers.LISTS),
+    Target(90, "mark_keys", workloads.lists_of_each_kind, helpers.MARKS),
     Target(90, "bound_scores", workloads.padded_at_either_end, helpers.BOUND, by_workspace=True),
     Target(90, "index_tiles", workloads.anchors_and_bounds, helpers.PADDING, by_workspace=True),
     Target(90, "order_entries", workloads.many_unequal_entries, helpers.RANKING, by_workspace=True),

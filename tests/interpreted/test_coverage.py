@@ -14,13 +14,14 @@ from tests.interpreted.kernels import KERNELS, aimed_at
 from tests.interpreted.mutation import Workload
 from tests.interpreted.sampling import run
 from tests.support.cases import Draw
+from tests.support.cases.block_lists import by_counts
 from tests.support.cases.block_masks import listed, scattered, with_blocks
 from tests.support.cases.case import TILE
 from tests.support.cases.masks import FORMS, encode
 from tests.support.cases.packed import cycle, packed
 from tests.support.cases.ranges import climb, jump, jump_to_extremes, magnified, overflow, planted
 from tests.support.cases.shapes import plain
-from tests.support.interpreter import kernel_directory, read_ptx
+from tests.support.interpreter import kernel_directory, plan_inputs, read_ptx, run_plan
 
 # A wait's time limit, a loop that only steers ptxas, and branches, which count only if taken.
 _EXEMPT = r"(?s:mov\.b32 ticks.*?DONE:)|(?s:NEVER:.*?DONE:)|@\S+ bra"
@@ -66,6 +67,12 @@ def _with_masks(draw):
     return calls
 
 
+def _with_lists(draw):
+    lists = by_counts((1, 3, 3), (2, 2, 5), (0, 0, 0))
+    inputs = with_blocks(draw, lists, 64, q_len=3 * TILE, kv_len=9 * 64 - 5)
+    return [inputs, replace(inputs, attn_mask=draw.coin(1, 9 * 64 - 5), is_causal=True)]
+
+
 def tour(kernel):
     draw, one_worker = Draw(kernel.variant, "cpu"), workloads.worker_sms(kernel)
     stops = [Workload(inputs, one_worker) for inputs in _in_every_variant(draw)]
@@ -77,7 +84,8 @@ def tour(kernel):
         return [*stops, Workload(sequences, one_worker)]
     keeps_all = torch.ones(1, 1, dtype=torch.bool)
     stops = [replace(stop, inputs=replace(stop.inputs, attn_mask=keeps_all)) for stop in stops]
-    return stops + [Workload(inputs, sm_count=1) for inputs in _with_masks(draw)]
+    calls = _with_masks(draw) + (_with_lists(draw) if kernel.masking is Masking.SPARSE else [])
+    return stops + [Workload(inputs, sm_count=1) for inputs in calls]
 
 
 def exempt_lines(ptx):
@@ -96,6 +104,10 @@ def test_the_tour_executes_each_barrier_copy_mma_and_store(kernel):
             schedules = ["latest" if index % 2 else "eager"]  # some waits need late copies
             options = {"sm_count": stop.sm_count, **kernel.options}
             check_schedules(inputs, schedules=schedules, counts=counts, **options)
+    if kernel.masking is Masking.SPARSE and kernel.variant.head_dim == 128:
+        inputs = plain(Draw(kernel.variant, "cpu"), 3 * TILE, 3 * TILE, heads=2)
+        call = plan_inputs(inputs, arch=kernel.arch, sm_count=1, sol=(1.0, 0, 0, True))
+        run_plan(call, arch=kernel.arch, counts=counts)
     counts = [each for each in counts if each.kernel == kernel.name]
 
     exempt = exempt_lines(read_ptx(kernel_directory(kernel.arch), kernel.name))

@@ -16,6 +16,7 @@ from tests.support.cases import Tag
 from tests.support.eight_bit_cases import (
     CASES,
     TO_CANCEL_IN,
+    TO_ENLARGE_IN,
     TO_PLANT_IN,
     TO_SHIFT,
     WITH_UNUSED_KEYS,
@@ -129,3 +130,9 @@ def test_one_sign_is_not_enough_to_centre(arch):
 @each_architecture
 def test_opposite_values_cancel(arch):
     checks.check_that_opposite_values_cancel(runner(TO_CANCEL_IN, arch), TO_CANCEL_IN.build("cpu"))
+
+
+@each_architecture
+def test_huge_keys_spoil_no_other_block(arch):
+    run, inputs = runner(TO_ENLARGE_IN, arch), TO_ENLARGE_IN.build("cpu")
+    checks.check_that_huge_keys_spoil_no_other_block(run, inputs, 300)

@@ -54,8 +54,9 @@ _OPPOSITES = on(TO_CANCEL_IN, checks.check_that_opposite_values_cancel)
 
 # The architecture, the kernel, its fault, and the check that must fail.
 _GUARDS = [
-    (100, "measure_channels", faults.MASKS_IGNORED, _MASKED_KEYS),
-    (90, "measure_channels", faults.MASKS_IGNORED, _DROPPED_BLOCKS),
+    (100, "mark_keys", faults.MASKS_IGNORED, _MASKED_KEYS),
+    (90, "mark_keys", faults.MASKS_IGNORED, _DROPPED_BLOCKS),
+    (100, "measure_channels", faults.EVERY_KEY_IS_USED, _MASKED_KEYS),
     (90, "measure_channels", faults.NAN_IS_MEASURED, _NAN_IN_A_BLOCK),
     (90, "finish_channels", faults.EVERY_MEAN_TAKEN_OUT, _OPPOSITES),
     (100, "finish_channels", faults.EVERY_MEAN_TAKEN_OUT, error_of("unseen v + 10", 2048)),
@@ -63,8 +64,7 @@ _GUARDS = [
     (90, "finish_channels", faults.FIRST_VALUES_COUNT_AS_KEYS, _OPPOSITES),
     (90, "finish_channels", faults.NO_MEAN_TAKEN_OUT, _LARGE_MEANS),
     (90, "finish_channels", faults.CHANNEL_SCALE_OF_ZERO, result_of("all_zeros")),
-    (100, "quantise", faults.MASKS_IGNORED, _MASKED_KEYS),
-    (90, "quantise", faults.MASKS_IGNORED, _DROPPED_BLOCKS),
+    (90, "quantise", faults.EVERY_KEY_IS_USED, _MASKED_KEYS),
     (90, "quantise", faults.NAN_SETS_NO_SCALE, _NAN),
     (100, "quantise", faults.KEYS_KEEP_THEIR_MEAN, _LARGE_MEANS),
     *(
@@ -122,7 +122,7 @@ _TARGETS = [
     EightBitTarget(100, "attention_bf16_d128_8bit", three_items, faults.BLACKWELL),
     EightBitTarget(100, "measure_channels", three_items, faults.MEASURE),
     EightBitTarget(100, "finish_channels", three_items, faults.FINISH),
-    EightBitTarget(100, "quantise", three_items, faults.QUANTISE),
+    EightBitTarget(100, "quantise", three_items, faults.MEASURE),
 ]
 
 

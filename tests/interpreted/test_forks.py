@@ -32,7 +32,8 @@ def precision_that_worked(counts):
 
 
 def plan_fork(inputs, outcome, **gpu):
-    return plan_inputs(inputs, precision="8bit", least_density=thresholds(inputs)[outcome], **gpu)
+    density = thresholds(inputs, gpu["arch"])[outcome]
+    return plan_inputs(inputs, precision="8bit", least_density=density, **gpu)
 
 
 @each_architecture

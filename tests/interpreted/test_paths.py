@@ -27,7 +27,8 @@ def reaches(case, arch, edit):
 @each_architecture
 def test_split_cases_are_split(arch):
     for case in (case for case in CASES if Tag.SPLIT in case.tags):
-        assert launches_of(case, arch)[-1].kernel == "merge_splits", case
+        last = launches_of(case, arch)[-1].kernel
+        assert last == "merge_splits" or last.endswith("_sparse"), case  # those are never split
 
 
 @each_architecture
@@ -66,10 +67,12 @@ def test_cases_run_both_alone_and_in_pairs_on_hopper(cluster, names):
 
 
 @each_architecture
-def test_blackwell_is_sparse_unless_a_block_has_whole_items(arch):
-    for case in named("blocks_64", "blocks_128", "blocks_192", "blocks_384", "blocks_dense_mask"):
+def test_a_call_is_sparse_unless_its_blocks_hold_whole_items_and_tiles(arch):
+    for case in named("blocks_64", "blocks_192", "blocks_256x64", "blocks_dense_mask"):
+        assert launches_of(case, arch)[-1].kernel.endswith("_sparse")
+    for case in named("blocks_128", "blocks_384"):
         assert launches_of(case, arch)[-1].kernel.endswith("_masked" if arch == 90 else "_sparse")
-    for case in named("blocks_256", "blocks_256x64", "blocks_dense_mask_256"):
+    for case in named("blocks_256", "blocks_dense_mask_256"):
         assert launches_of(case, arch)[-1].kernel.endswith("_masked")
 
 

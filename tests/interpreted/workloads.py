@@ -8,7 +8,7 @@ from itertools import accumulate, product
 import torch
 
 from tests.interpreted.mutation import Workload
-from tests.support.cases import Draw, padding
+from tests.support.cases import Draw, block_lists, padding
 from tests.support.cases.block_masks import everything, scattered, with_blocks
 from tests.support.cases.case import BF16_64, BF16_128, FP16_64, TILE
 from tests.support.cases.masks import FORMS, encode, key_holes
@@ -158,11 +158,11 @@ def staged_entries(kernel):
     ]
 
 
-def long_walk(kernel, block_rows=None):
+def long_walk(kernel):
     """A walk reads the states of 32 tiles at a time, and these have three such groups.
 
     One query tile has a full and a mixed tile in each, and the other has two of both in the
-    last. With `block_rows`, a block mask that keeps everything makes the kernel a sparse one.
+    last.
     """
     draw, key_tiles, calls = Draw(kernel.variant, "cpu"), 72, []
     for longer in (0, 1):
@@ -172,12 +172,6 @@ def long_walk(kernel, block_rows=None):
             keep[query_tile, :, tile] = True
             keep[query_tile, :, tile + 1] = draw.coin(TILE, TILE)
         calls.append(Inputs(*draw.qkv(2 * TILE, key_tiles * TILE), keep.view(2 * TILE, -1)))
-    if block_rows:
-        blocks = {
-            "block_mask": torch.ones(1, 1, dtype=torch.bool),
-            "block_size": (block_rows, TILE),
-        }
-        calls = [replace(inputs, **blocks) for inputs in calls]
     return [Workload(inputs, worker_sms(kernel)) for inputs in calls]
 
 
@@ -268,20 +262,36 @@ def two_items():
 def blocks_in_four_groups():
     """The index is made four groups of 32 tiles at a time, by a warp for each of nine rows.
 
-    The first row has tiles in each group. Blocks of 64 come beside a mask, and each of the four in
-    a tile is once the only one that is kept.
+    The first row has tiles in each group.
     """
     draw, heads, key_tiles = Draw(BF16_64, "cpu"), 9, 100
     inputs = grouped(draw, heads, 1, 1, q_len=TILE, kv_len=key_tiles * TILE, batch=1)
-    quarters = torch.zeros(heads, 2, key_tiles, 2, dtype=torch.bool)
-    for first in range(0, key_tiles, 32):
-        for quarter in range(4):
-            quarters[0, quarter // 2, first + quarter, quarter % 2] = True
-    quarters[1:, :, 0] = True
-    whole = replace(inputs, block_mask=quarters.any(3).any(1, keepdim=True))
-    mask = draw.coin(1, key_tiles * TILE, heads=0.9)
-    cut = replace(inputs, attn_mask=mask, block_mask=quarters.flatten(2), block_size=(64, 64))
-    return [Workload(each, sm_count=1) for each in (whole, cut)]
+    kept = torch.zeros(heads, 1, key_tiles, dtype=torch.bool)
+    kept[0, :, ::32] = kept[1:, :, 0] = True
+    blocks = replace(inputs, block_mask=kept)
+    both = replace(blocks, attn_mask=draw.coin(1, key_tiles * TILE, heads=0.9))
+    return [Workload(each, sm_count=1) for each in (blocks, both)]
+
+
+def _listed(draw, *counts, blocks):
+    """A query tile for each of `counts`, beside a mask of keys."""
+    sizes = {"q_len": TILE * len(counts), "kv_len": 64 * blocks - 9}
+    inputs = with_blocks(draw, block_lists.by_counts(*counts), 64, **sizes)
+    return replace(inputs, attn_mask=draw.coin(1, sizes["kv_len"], heads=0.9))
+
+
+def private_steps(kernel):
+    """For one worker. Its full barriers wrap around, and each item ends in a private step."""
+    inputs = _listed(Draw(kernel.variant, "cpu"), (3, 13, 13), (2, 4, 6), (2, 2, 2), blocks=30)
+    return [Workload(inputs, sm_count=1)]
+
+
+def lists_of_each_kind():
+    """Nine lists take two CTAs. The first has blocks in each of a warp's loads."""
+    counts = (21, 31, 40), *block_lists.COUNTS[-8:]
+    keys = _listed(Draw(BF16_64, "cpu"), *counts, blocks=130)
+    bias = replace(keys, attn_mask=encode(keys.attn_mask, "fp32", None))
+    return [Workload(each, sm_count=9) for each in (keys, bias)]
 
 
 def many_unequal_entries():

@@ -225,3 +225,6 @@ TO_PLANT_IN = [
 (TO_CANCEL_IN,) = cases(
     "cancelling", structured, variants=[BF16_128], q_len=8, kv_len=512, batch=2, heads=(2, 2, 1)
 )
+
+
+(TO_ENLARGE_IN,) = cases("enlarged", structured, variants=[BF16_128], q_len=128, kv_len=256)

@@ -84,6 +84,19 @@ def error_beside_another_clip(run: Run, clips: Inputs, offset: float) -> tuple[f
     return error_in_per_cent(out[:, :, :128], expected), error_limit("clip", first, expected)
 
 
+def check_that_huge_keys_spoil_no_other_block(run: Run, inputs: Inputs, size: float) -> None:
+    """The first 64 rows keep every block but the second, which only the other rows see.
+
+    Its keys come in opposite pairs, and so leave the mean of K as it is.
+    """
+    key = inputs.key.clone()
+    key[:, :, 64:128] = size * torch.cat([key[:, :, :32], -key[:, :, :32]], dim=2)
+    kept = key.new_ones(2, math.ceil(key.size(2) / 64), dtype=torch.bool)
+    kept[0, 1] = False
+    inputs = replace(inputs, key=key, block_mask=kept, block_size=(64, 64))
+    _assert_rows_close(run(inputs)[0][:, :, :64], oracle(inputs).out[:, :, :64])
+
+
 def _garbage(like: Tensor) -> Tensor:
     """Rows of NaN, of either infinity, of the largest number, and of an ordinary one."""
     kinds = like.new_tensor([math.nan, math.inf, -math.inf, torch.finfo(like.dtype).max, 30])

@@ -24,11 +24,18 @@ def _constant(name, right, wrong):
     return replaced(name, rf"\b{right}\b", wrong)
 
 
-# In measure_channels and quantise, whose only bytes from global memory are the masks'.
+# In mark_keys, whose only bytes from global memory are the masks'.
 MASKS_IGNORED = replaced(
     "masks_ignored",
     r"ld\.global\.u8\s+(%\w+)," + REST,
     lambda load: f"mov.b{16 if load[1].startswith('%rs') else 32} {load[1]}, 1;",
+)
+
+# In measure_channels and quantise, whose only such words from global memory are KeyBits.
+EVERY_KEY_IS_USED = replaced(
+    "every_key_is_used",
+    r"ld\.global\.u32\s+(%\w+), \[%\w+(\+\d+)?\];(?!\s*setp)",
+    r"mov.b32 \1, -1;",
 )
 
 # In measure_channels.
@@ -84,9 +91,6 @@ BLACKWELL = only(protocol.BLACKWELL, "no_wait_st")
 
 FINISH = [protocol.NO_WAIT_FOR_PREVIOUS_KERNEL, dropped("store", r"st\.global", UNWRITTEN)]
 MEASURE = [*FINISH, dropped("bar_sync", r"bar\.sync", RACE, UNWRITTEN, required_reasons=0)]
-# The threads meet within each block, after they have read the flags of its keys. So none is still
-# reading them when the next are written.
-QUANTISE = allowing(MEASURE, no_bar_sync=2)
 
 CHOOSE = [
     protocol.NO_WAIT_FOR_PREVIOUS_KERNEL,

@@ -110,6 +110,18 @@ INDEX = [
     replaced("empty_ballot", BALLOT, r"mov.b32 \1, 0;", CHANGED_BITS),
 ]
 
+LISTS = [
+    NO_WAIT_FOR_PREVIOUS_KERNEL,
+    reads_zero("load_reads_zero", GLOBAL_LOAD, CHANGED_BITS, UNWRITTEN, RACE, required_reasons=0),
+    dropped("store", r"st\.global", UNWRITTEN),
+]
+
+MARKS = [
+    *only(_IN_HELPERS, "no_wait_for_previous_kernel", "every_cta_is_the_first", "load_reads_zero"),
+    *_THROUGH_SHARED_MEMORY,
+    dropped("store", r"st\.global", UNWRITTEN),
+]
+
 # Threads that disagree on the ranks store to the same place.
 _MISPLACED = (RACE, SAME_VALUE, OUT_OF_BOUNDS)
 

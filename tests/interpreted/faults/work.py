@@ -113,6 +113,17 @@ NOTED_WALK = [
     changed("note_lacks_next", _NOTE, "and.b32 -5", *OUT_OF_STEP, required_reasons=0),
 ]
 
+# Each warpgroup skips the other's private tiles, and their loader frees them in its place.
+GATHERING = [
+    NO_WAIT_FOR_PREVIOUS_KERNEL,
+    replace(
+        no_mbarrier_wait(redundant_lines=math.inf), reasons=(RACE, UNWRITTEN, PHASE, UNOBSERVED)
+    ),
+    *only(BLACKWELL, "no_arrive", "too_many_bytes"),
+    reads_zero("list_reads_zero", GLOBAL_LOAD, CHANGED_BITS, *OUT_OF_STEP),
+    dropped("store_of_output", r"st\.global\.v2", CHANGED_BITS, sample=4),
+]
+
 MASK_ENTRIES = [
     reads_zero("mask_reads_zero", rf"(?!{_TILE_GROUP}){GLOBAL_LOAD}", CHANGED_BITS, sample=4),
 ]

@@ -1,6 +1,6 @@
 """Block masks: sizes, strides, counts of kept tiles, and the rare paths of the sparse kernels.
 
-Blackwell takes a sparse kernel unless the blocks' rows are a multiple of 256. Its two stages then
+Blackwell takes a sparse kernel unless the blocks are multiples of 256 x 128. Its two stages then
 take one query tile's key tiles alternately, from the last.
 """
 
@@ -124,7 +124,6 @@ CASES: list[Case] = [
         kv_len=131 * TILE,
     ),
     *_cases("split", scattered(), **_SPLIT),
-    *_cases("split_64", scattered(share=0.2), OTHER_TWO, size=64, **_SPLIT),
     *_cases("split_256", scattered(), [BF16_128], size=256, **_SPLIT),
     *_cases("split_empty_shares", listed([0, 17, 32], []), **_SPLIT),
     *_cases("unequal", unequal, heads=3, q_len=640, kv_len=17 * TILE),
