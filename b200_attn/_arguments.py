@@ -70,11 +70,11 @@ def autocast(
         return tensor.to(dtype) if is_cast(tensor) else tensor
 
     if mask is not None and is_cast(mask):
-        mask = cast(mask) if mask.requires_grad else cast(_without_repeats(mask)).expand(mask.shape)
+        mask = cast(mask) if mask.requires_grad else cast(without_repeats(mask)).expand(mask.shape)
     return cast(query), cast(key), cast(value), mask
 
 
-def _without_repeats(tensor: Tensor) -> Tensor:
+def without_repeats(tensor: Tensor) -> Tensor:
     for dim in range(tensor.dim()):
         if known(tensor.stride(dim) == 0) and known(tensor.size(dim) > 1):
             tensor = tensor.narrow(dim, 0, 1)

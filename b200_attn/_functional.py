@@ -37,7 +37,8 @@ def attention(
     block. `block_size` is a multiple of 64, or a pair of them: rows, then keys.
 
     `precision="8bit"` allows products in 8 bits, which are faster and far less accurate. Where they
-    would not pay or are not served, the exact kernel runs. No patch changes this argument.
+    would not pay or are not served, the exact kernel runs. No patch changes this argument. A call
+    that needs a gradient, or that lies in a checkpoint, is always exact.
     """
     call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     return router.attend(_with_options(call, block_mask, block_size, precision), False)[0]

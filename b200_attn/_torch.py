@@ -3,6 +3,7 @@
 If a release of torch lacks one, `missing_reason` says so, and every call goes to SDPA.
 """
 
+import contextlib
 import pkgutil
 from typing import Any
 
@@ -39,6 +40,10 @@ is_jit_tracing = _find("torch._C:_is_tracing")
 is_func_transform_active = _find("torch._C:_are_functorch_transforms_active")
 count_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack")
 count_function_modes = _find("torch._C:_len_torch_function_stack")
+is_forward_ad_enabled = _find("torch._C:_is_fwd_grad_enabled")
+saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks")
+current_backward_pass = _find("torch._C:_current_graph_task_id")
+below_autograd = _find("torch._C:_AutoDispatchBelowAutograd", contextlib.nullcontext)
 assert_async = _find("torch:_assert_async")
 
 # Its `_current_level` is a variable, and so is read anew in each call.

@@ -68,7 +68,6 @@ def declined_calls() -> dict[str, Inputs]:
         "head size": replace(SHAPE, head_dim=72).inputs(),
         "dtype": Inputs(*(each.float() for each in tensors)),
         "faster": replace(SHAPE, q_len=256).inputs(),
-        "gradient": Inputs(*(each.clone().requires_grad_() for each in tensors)),
     }
 
 
@@ -101,9 +100,8 @@ def main() -> None:
             results[name] = host_microseconds(["attention", *patched], inputs, readings)
             rows += table_rows(f"served: {name}", results[name])
         for word, inputs in declined_calls().items():
-            with torch.enable_grad():
-                assert word in b200_attn.explain(**inputs.arguments(), patched=True).reason
-                results[word] = host_microseconds(patched, inputs, readings)
+            assert word in b200_attn.explain(**inputs.arguments(), patched=True).reason
+            results[word] = host_microseconds(patched, inputs, readings)
             rows += table_rows(f"declined: {word}", results[word])
         print_table(rows)
 

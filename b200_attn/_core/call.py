@@ -33,6 +33,7 @@ class Call:
     # What few calls have. As defaults of the class they cost the others nothing.
     precision = _scope.EXACT  # a wish, which the plan may not grant
     if_faster = False  # whether it was meant for SDPA, and is ours only where that is a gain
+    needs_gradient = False  # set by `rules.reason`
     pattern: Pattern | None = None
     lower_right_bias: Tensor | None = None  # the attn_mask that became `pattern`, for SDPA
 

@@ -3,6 +3,8 @@
 Exported programs hold it too, so a new feature becomes a last argument with a default.
 """
 
+import functools
+import inspect
 import math
 from itertools import pairwise
 from typing import Any
@@ -11,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from b200_attn import _arguments, _packed, _scope, _strict
-from b200_attn._core import fallback, layout, router, rules
+from b200_attn import _arguments, _packed, _scope, _strict, _torch
+from b200_attn._core import fallback, gradient, layout, router, rules
 from b200_attn._core.call import Call
+from b200_attn._kernels import table
 from b200_attn._pattern import PLAIN, Pattern
 
 _NAME = "b200_attn::attention"
@@ -45,12 +48,8 @@ def _attention(
     precision: str = _scope.EXACT,
     if_faster: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    if _arguments.needs_gradient(query, key, value, attn_mask):
-        raise ValueError(
-            "query, key, value or attn_mask requires a gradient, and this op has no backward pass. "
-            "b200_attn.attention sends such calls to SDPA."
-        )
     _check_rank(query)
+    _cover_second_pass()
     call = Call(query, key, value, attn_mask, 0, is_causal, scale)
     if call.foreign_reason is not None:
         raise _arguments.InvalidArgument(call.foreign_reason)
@@ -71,6 +70,55 @@ def _attention(
         outcome = _without_kernels(call, with_lse)
     out, lse = outcome
     return out, lse if with_lse and lse is not None else query.new_empty(0, dtype=torch.float32)
+
+
+@torch.library.impl(_NAME, "Autograd")
+def _differentiable(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    with_lse: bool = False,
+    *others: Any,
+) -> tuple[Tensor, Tensor]:
+    """`register_autograd` would not do, since the formula needs an exact launch with the LSE."""
+    op, first = torch.ops.b200_attn.attention.default, (query, key, value, attn_mask)
+    if not _arguments.needs_gradient(*first):
+        with _torch.below_autograd():
+            return op(*first, is_causal, scale, with_lse, *others)
+    _check_rank(query)
+    pattern = Pattern(*others[: len(PLAIN)])
+    reason = gradient.OF_LSE if with_lse else gradient.reason(attn_mask, scale, pattern)
+    if query.dtype not in table.DTYPES or query.size(3) not in table.HEAD_DIMS:
+        reason = "a gradient is needed, in a dtype or at a head size that no kernel has"
+    needs = query.dtype, int(query.size(3)), attn_mask is not None, 0
+    if reason := reason or router.check_backward(query.device, needs):
+        raise ValueError(
+            f"this op has no backward pass for a call with such a query, key, value or attn_mask: "
+            f"{reason}. b200_attn.attention sends such calls to its fallback."
+        )
+    arguments = *first, is_causal, scale, True, *pattern
+    with torch.no_grad(), _torch.below_autograd():
+        out, lse = op(*arguments)
+    return gradient.attach(arguments, out, lse, None), lse.new_empty(0)
+
+
+def _cover_second_pass() -> None:
+    """In the first pass of a checkpoint, makes the patches that cover it cover the second too.
+
+    A compiled part would otherwise be compiled anew once they have ended, or on autograd's thread,
+    and save other tensors.
+    """
+    if (hooks := _torch.saved_tensor_hooks(True)) is None:
+        return
+    says = _scope.process.says | _scope.thread.says
+    if says and getattr(hooks[0], "__qualname__", "").startswith("_checkpoint_hook."):
+        checkpoint: Any = inspect.getclosurevars(hooks[0]).nonlocals.get("frame")
+        recompute = getattr(checkpoint, "recompute_fn", None)
+        if recompute is not None and not isinstance(recompute, functools.partial):
+            checkpoint.recompute_fn = functools.partial(_scope.call_under, says, recompute)
 
 
 def _without_kernels(call: Call, with_lse: bool) -> fallback.Results:

@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from b200_attn import _packed, _scope, _stats, _strict, _torch, _warnings
 from b200_attn._arguments import InvalidArgument
-from b200_attn._core import fallback, layout, rules
+from b200_attn._core import fallback, gradient, layout, rules
 from b200_attn._core.call import Call
 from b200_attn._core.fallback import Results
 from b200_attn._kernels import table
@@ -51,6 +51,8 @@ def foresee(call: Call) -> int | str:
     """The index of the kernel that would serve a call, or why none would."""
     if (reason := rules.reason(call)) is not None:
         return reason
+    if call.needs_gradient and (reason := outside_graph(check_backward, call.device, call.needs())):
+        return reason
     wishes = call.device, call.needs(), call.precision, call.if_faster
     if not call.is_traced:
         return _foresee(*wishes, _arguments(call, False), is_pinned=False)
@@ -91,7 +93,18 @@ def launch(call: Call, arguments: Arguments, copies: int = 0) -> Results | str:
     return out, lse
 
 
+def check_backward(device: torch.device, needs: table.Needs) -> str | None:
+    return admission.of(device).clear_backward(needs)
+
+
 def _serve(call: Call, with_lse: bool) -> Results | str:
+    if call.needs_gradient:
+        if with_lse:
+            return gradient.OF_LSE
+        # Once it is in a graph, such a call can no longer be left to SDPA.
+        fate = foresee(call) if call.is_traced else check_backward(call.device, call.needs())
+        if isinstance(fate, str):
+            return fate
     # The gate checks too, but a graph's first run may be a capture, in which it cannot.
     if call.is_traced and (
         reason := outside_graph(_check, call.device, call.needs(), call.precision)
@@ -101,18 +114,28 @@ def _serve(call: Call, with_lse: bool) -> Results | str:
     # Tracers and dispatch modes need the op, which has a fake and a count of FLOPs.
     if call.is_traced or _torch.count_dispatch_modes():
         # Only a call that SDPA takes has a fallback that may be faster.
-        if_faster = call.if_faster and not with_lse and call.pattern is None
+        if_faster = (
+            call.if_faster and call.pattern is None and not (with_lse or call.needs_gradient)
+        )
         outcome = torch.ops.b200_attn.attention.default(*arguments, call.precision, if_faster)
-    elif call.is_canonical:
+    elif call.is_canonical and not call.needs_gradient:
         return launch(call, arguments)
     else:
         tensors, batch_shape = (call.query, call.key, call.value), call.leading[:-1]
         copies = sum(not layout.is_viewable(each, batch_shape) for each in tensors)
-        outcome = launch(call, arguments, copies)
+        outcome = (_launch_and_record if call.needs_gradient else launch)(call, arguments, copies)
     if isinstance(outcome, str) or call.is_canonical:
         return outcome
     out = outcome[0].view(*call.leading, *outcome[0].shape[-2:])
     return out, outcome[1].view(out.shape[:-1]) if with_lse else None
+
+
+def _launch_and_record(call: Call, arguments: Arguments, copies: int) -> Results | str:
+    with torch.no_grad():
+        outcome = launch(call, (*arguments[:6], True, *arguments[7:]), copies)  # with the LSE
+    if isinstance(outcome, str):
+        return outcome
+    return gradient.attach(arguments, *outcome, gradient.stock_backend(call)), None
 
 
 def _arguments(call: Call, with_lse: bool) -> Arguments:
@@ -140,6 +163,8 @@ def _permit(
     is_pinned: bool = False,
 ) -> tuple[int, bool] | str:
     """The tuning to launch with and whether 8 bits may be used, or why there must be no launch."""
+    if precision != _scope.EXACT and rules.may_run_twice():
+        precision = _scope.EXACT
     gpu = admission.of(device)
     tuning = gpu.tunings.get(needs[0], table.DEFAULT)
     if not gpu.is_checked:

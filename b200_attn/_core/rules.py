@@ -5,21 +5,25 @@ the size in the graph.
 """
 
 import math
+import sys
+from typing import Any
 
 import torch
 
 from b200_attn import _arguments, _scope, _strict, _torch
-from b200_attn._core import layout
+from b200_attn._core import gradient, layout
 from b200_attn._core.call import Call
 from b200_attn._kernels import devices, table
 from b200_attn._kernels.extension import _C
-from b200_attn._tracing import always, outside_graph
+from b200_attn._tracing import always, known, outside_graph
 
 TOO_SMALL = "SDPA is faster at this shape"
 
 # By head size: queries, keys, and scores in the whole call. They are set from
 # `python -m benchmarks.sweep` on Hopper.
 _LEAST_SIZES = {64: (1024, 1024, 2**28), 128: (512, 256, 24_000_000)}
+# The same for a call that needs a gradient, from `python -m benchmarks.training --sweep`.
+_LEAST_TRAINING_SIZES = {64: (2048, 2048, 2**30), 128: (2048, 2048, 2**29)}
 
 # An int, since a named float makes torch.compile(dynamic=True) trace the model twice.
 _MAX_SCALE = int(_C.MAX_SCALE)
@@ -40,18 +44,42 @@ def precision(says: _scope.Says) -> str:
     return _scope.EIGHT_BIT if is_asked else _scope.EXACT
 
 
+def may_run_twice() -> bool:
+    """Whether a call that is running, and not traced, may be in either pass of a checkpoint.
+
+    It must then be exact even if it needs no gradient. The other pass may need one, or lie outside
+    the patch, and the gradients would be those of another function.
+    """
+    if _torch.saved_tensor_hooks(True) is not None or _torch.current_backward_pass() != -1:
+        return True
+    # What is left is the first pass of a reentrant checkpoint, which is the `forward` of some
+    # autograd.Function. Only those, and inference mode, switch forward-mode AD off.
+    if _torch.is_forward_ad_enabled():
+        return False
+    contexts: list[Any] = []
+    frame: Any = sys._getframe()
+    while (frame := frame.f_back) is not None:
+        if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] == ("ctx",):
+            contexts.append(frame.f_locals.get("ctx"))
+    if not contexts:
+        return not torch.is_inference_mode_enabled()
+    # Hosts also wrap their inference in such functions. Those lead to no other node.
+    return any(getattr(each, "next_functions", None) for each in contexts)
+
+
 def is_too_small(call: Call) -> bool:
     """The kernels serve only calls that are large enough to beat SDPA, whatever the values.
 
     In traced code it adds no guard, and says yes only if that is so for every size that the graph
-    may meet.
+    may meet. A call that needs a gradient does add one, since the op cannot leave that to SDPA.
     """
-    holds = always if call.is_traced else bool
+    holds = (known if call.needs_gradient else always) if call.is_traced else bool
     q_len, kv_len = call.query_shape[-2], call.key_shape[-2]
     if holds(call.is_causal) and call.pattern is None:
         kv_len = (torch.sym_min if call.is_traced else min)(q_len, kv_len) // 2  # for a mean row
     scores = math.prod(call.query_shape[:-1]) * kv_len
-    least_queries, least_keys, least_scores = _LEAST_SIZES[call.head_dim]
+    least_sizes = _LEAST_TRAINING_SIZES if call.needs_gradient else _LEAST_SIZES
+    least_queries, least_keys, least_scores = least_sizes[call.head_dim]
     if holds(q_len < least_queries) or holds(kv_len < least_keys) or holds(scores < least_scores):
         return True
     if call.mask is None:
@@ -93,7 +121,8 @@ def _quick_reason(call: Call) -> str | None:
     if call.scale is not None and not -_MAX_SCALE <= call.scale <= _MAX_SCALE:
         return _OTHER_SCALE
     if _arguments.needs_gradient(call.query, call.key, call.value, call.mask):
-        return "a gradient is needed"
+        call.needs_gradient, call.precision = True, _scope.EXACT
+        return gradient.reason(call.mask, call.scale, call.pattern)
     return None
 
 
@@ -130,4 +159,19 @@ def _late_reason(call: Call) -> str | None:
         for name, mask in (("attn_mask", call.mask), ("block_mask", block_mask)):
             if mask is not None and not layout.is_viewable(mask, call.leading[:-1]):
                 return f"the batch dimensions of {name} cannot be merged without a copy"
+    if call.needs_gradient and call.if_faster and not _strict.active:
+        return _reason_to_leave_training(call)
     return None
+
+
+def _reason_to_leave_training(call: Call) -> str | None:
+    """Why SDPA keeps a normalised call that needs a gradient."""
+    # A selective checkpoint is such a mode. It would keep SDPA's results, but compute ours twice.
+    if not call.is_traced and _torch.count_dispatch_modes():
+        return "a gradient is needed, under a dispatch mode"
+    # The two passes of a checkpoint must save the same tensors, also if only one is patched.
+    if call.is_canonical and (
+        call.is_traced or gradient.stock_backend(call) in gradient.COPIED_BACKENDS
+    ):
+        return None
+    return "a gradient is needed, and SDPA would use neither cuDNN nor flash"

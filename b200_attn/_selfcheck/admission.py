@@ -7,6 +7,7 @@ if it cannot be used.
 import functools
 import os
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -52,6 +53,7 @@ class Admission:
         self.admitted: set[int] = set()
         self._barred: set[int] = set()  # 8-bit ones, which share little code with the exact ones
         self._failure: str | None = None  # the exact ones share theirs, so one condemns all
+        self._backward_failures: dict[table.Needs, str | None] = {}  # of those that were checked
         self._lock = threading.Lock()
 
     def choose(
@@ -90,6 +92,38 @@ class Admission:
             is_allowed = eight_bit is not None and eight_bit not in self._barred
             return self.clearances.setdefault((needs, precision), Clearance(None, is_allowed))
 
+    def clear_backward(self, needs: table.Needs) -> str | None:
+        """Why no such call may be served if it needs a gradient. The first time, it checks some."""
+        if not self.is_checked:
+            return None
+        if reason := (
+            self.clearances.get((needs, _scope.EXACT)) or self.clear(needs, _scope.EXACT)
+        )[0]:
+            return reason
+        with self._lock:
+            if needs not in self._backward_failures:
+                variant = table.VARIANTS[table.choose(self._gpu.arch, needs, table.DEFAULT)]
+                verdict = self._judge(functools.partial(_examine_backward, self.device, variant))
+                if isinstance(verdict, str):
+                    return verdict
+                self._backward_failures[needs] = (
+                    verdict.fault and "the gradients failed their self-check"
+                )
+                if verdict.fault is not None:
+                    consequence = "From now on PyTorch gets such calls where they need a gradient."
+                    self._warn("the gradients", verdict, consequence)
+            return self._backward_failures[needs]
+
+    def _judge(self, examine: Callable[[], _Verdict]) -> _Verdict | str:
+        """The verdict, or why there can be none for now."""
+        if _is_capturing(self.device):
+            return "the kernel's self-check cannot run during graph capture; warm up first"
+        errors.wait_for(self.device)  # an error of the caller's earlier work is not the kernel's
+        # A new thread is free of the caller's autocast, dispatch modes and tracing.
+        with ThreadPoolExecutor(max_workers=1) as pool:
+            verdict = pool.submit(_reach_verdict, self.device, examine).result()
+        return verdict or "there is too little free memory for the kernel's self-check"
+
     def _admit(self, variant: int, rival_tuning: int = table.DEFAULT) -> str | None:
         """Why a variant must not be used, if so. An 8-bit one may be barred instead.
 
@@ -97,15 +131,10 @@ class Admission:
         """
         if variant in self.admitted or variant in self._barred:
             return None
-        if _is_capturing(self.device):
-            return "the kernel's self-check cannot run during graph capture; warm up first"
-        errors.wait_for(self.device)  # an error of the caller's earlier work is not the kernel's
-        # A new thread is free of the caller's autocast, dispatch modes and tracing.
-        with ThreadPoolExecutor(max_workers=1) as pool:
-            features = table.VARIANTS[variant]
-            verdict = pool.submit(_reach_verdict, self.device, features, rival_tuning).result()
-        if verdict is None:
-            return "there is too little free memory for the kernel's self-check"
+        features = table.VARIANTS[variant]
+        verdict = self._judge(functools.partial(_examine, self.device, features, rival_tuning))
+        if isinstance(verdict, str):
+            return verdict
         if verdict.fault is not None:
             self._withdraw(variant, verdict)
             return self._failure
@@ -133,13 +162,16 @@ class Admission:
             consequence = (
                 "From now on the exact kernels get this process's 8-bit calls on that GPU."
             )
+        self._warn(table.name(variant), verdict, consequence)
+
+    def _warn(self, culprit: str, verdict: _Verdict, consequence: str) -> None:
         if verdict.is_context_lost:
             consequence = (
                 "CUDA now refuses all work in this process, so it must be restarted, without "
                 "b200_attn."
             )
         _warnings.warn(
-            f"b200_attn: KERNEL SELF-CHECK FAILED for {table.name(variant)} on {self.device} "
+            f"b200_attn: KERNEL SELF-CHECK FAILED for {culprit} on {self.device} "
             f"({verdict.fault}). {consequence} Please report this, with the output of "
             "`python -m b200_attn check`.",
             RuntimeWarning,
@@ -153,14 +185,12 @@ def _is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def _reach_verdict(
-    device: torch.device, variant: table.Features, rival_tuning: int
-) -> _Verdict | None:
+def _reach_verdict(device: torch.device, examine: Callable[[], _Verdict]) -> _Verdict | None:
     """None if memory ran out. That says nothing of the kernel, so the next call checks again."""
     try:
         if device.type == "cuda":
             torch.cuda.set_device(device)  # for this thread alone
-        return _examine(device, variant, rival_tuning)
+        return examine()
     except RuntimeError as error:
         if errors.is_out_of_memory(error):
             return None
@@ -182,3 +212,10 @@ def _examine(device: torch.device, variant: table.Features, rival_tuning: int) -
         if not (result := probes.run(probe)).passed:
             return _Verdict(str(result))
     return _Verdict(is_slower=outcome is not None and outcome.is_lost, is_pointless=is_pointless)
+
+
+def _examine_backward(device: torch.device, variant: table.Features) -> _Verdict:
+    for name, error in probes.gradient_errors(device, variant):
+        if not error <= probes.ROW_TOLERANCE[variant.dtype]:
+            return _Verdict(f"{name}: error {error:.1e}")
+    return _Verdict()

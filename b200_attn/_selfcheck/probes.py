@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from b200_attn import _blockwise, _packed, _scope
+from b200_attn import _backward, _blockwise, _packed, _scope
 from b200_attn._kernels import devices, table
 from b200_attn._kernels.extension import _C
 from b200_attn._pattern import PLAIN, Pattern, count_blocks
@@ -338,6 +338,32 @@ def run(probe: Probe) -> Result:
         for heads in torch.arange(head_count, device=out.device).split(heads_at_once)
     ]
     return judge(probe, parts)
+
+
+def gradient_errors(device: torch.device, variant: table.Features) -> Iterator[tuple[str, float]]:
+    """For each backward kernel that an exact variant can meet, the worst relative L2 error of a
+    head's gradient. Gradients must be enabled.
+    """
+    draw = Draw(device, variant)
+    mask = None
+    if variant.masking is not table.Masking.NONE:
+        mask = torch.ones(2, 1, 1, 330, dtype=torch.bool, device=device)
+        mask[0, ..., :40] = mask[1, ..., 200:] = False  # if causal, the first rows have no keys
+    for name, q_len, causal in (("dense", 270, False), ("causal", 330, True)):
+        inputs = draw.inputs(2, 4, 2, q_len, 330)
+        out, lse = call(Probe(name, *inputs, mask, causal))
+        assert lse is not None
+        d_out = draw.normal(*out.shape)
+        query, key, value = leaves = [each.double().requires_grad_() for each in inputs]
+        exact = _blockwise.attention(query, key, value, mask, 0, 0 if causal else None, None, True)
+        expected = torch.autograd.grad(exact[0], leaves, d_out.double())
+        bias = None if mask is None else _backward.bias_of(mask, variant.dtype)
+        saved = *inputs, out, _backward.finite(lse), bias
+        for allow_cudnn in (True, False):
+            found = _backward.gradients(d_out, *saved, causal, False, None, allow_cudnn)
+            for letter, ours, theirs in zip("qkv", found, expected, strict=True):
+                error = _worst_row_error(ours.flatten(2), theirs.flatten(2))
+                yield f"{name}, d{letter}", error.item()
 
 
 def errors(out: Tensor, lse: Tensor, expected: Tensor, expected_lse: Tensor) -> Tensor:

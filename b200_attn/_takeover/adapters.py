@@ -69,7 +69,11 @@ def _is_same(value: object, default: object) -> bool:
 
 def _serve_flash(options: Options, with_lse: bool) -> Any:
     call = _flash.FlashCall(options)
-    if (reason := call.unserved_option()) is None:
+    reason = call.unserved_option()
+    # Its backward pass may be faster than PyTorch's, and a checkpoint may outlast the patch.
+    if reason is None and needs_gradient(call.q, call.k, call.v, None):
+        reason = "a gradient is needed"
+    if reason is None:
         return call.compute(with_lse, if_faster=True)
     decline(reason)
     return None

@@ -7,6 +7,7 @@ the same, so all are sent to the functions of the flash modes, and those are ser
 from typing import Any
 
 import b200_attn
+from b200_attn._arguments import needs_gradient
 from b200_attn._core.call import Call
 from b200_attn._takeover import adapters
 from b200_attn.integrations import _flash, _real_flash
@@ -41,7 +42,8 @@ def without_padding(original: Any) -> adapters.Serve:
         scale = options["softmax_scale"]
         with _flash.without_autocast(query):
             is_served = b200_attn.explain(*arguments, scale=scale).reason is None
-            if not is_served and kept is not None and _has_flash_attn():
+            is_for_flash = not is_served or needs_gradient(query, key, value, None)
+            if is_for_flash and kept is not None and _has_flash_attn():
                 return None  # the call of flash-attn that the original makes is counted
             out = _flash.attend(Call(*arguments, scale), False, None, if_faster=False)[0]
         out = out.transpose(1, 2)

@@ -36,7 +36,7 @@ def attend(
 
     A row with no keys has -inf. The first of `releases` is the one that the look-alike stands for.
     """
-    results = _by_library(call, with_lse, releases) if _is_for_the_library(call) else None
+    results = _by_library(call, with_lse, releases) if _is_for_the_library(call, with_lse) else None
     if results is None:
         if (reason := call.unserved_option()) is not None:
             raise _flash.needs_flash_attn(reason)
@@ -47,11 +47,11 @@ def attend(
     return results
 
 
-def _is_for_the_library(call: _flash.FlashCall) -> bool:
+def _is_for_the_library(call: _flash.FlashCall, with_lse: bool) -> bool:
     if call.unserved_option() is not None or call.dropout_p != 0:
         return True
     if needs_gradient(call.q, call.k, call.v, None):
-        return True
+        return with_lse or bool(call.options.get("deterministic")) or not call.has_kernel()
     # It has more head sizes and GPUs than we have, but no other devices or dtypes.
     is_half = call.q.dtype in (torch.bfloat16, torch.float16)
     return call.q.is_cuda and is_half and not call.has_kernel()

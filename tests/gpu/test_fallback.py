@@ -17,7 +17,6 @@ _DECLINED = {
     "head_size_512": ((1, 1, 1024, 512), {}, "head size"),
     "head_size_72": ((1, 4, 256, 72), {}, "head size"),
     "fp32": ((2, 1, 390, 384), {"dtype": torch.float32}, "dtype"),
-    "gradient": ((1, 2, 128, 64), {"requires_grad": True}, "gradient"),
 }
 
 
@@ -51,7 +50,7 @@ def test_gives_sdpas_answer_counts_and_warns_once(name, monkeypatch):
 
 
 def test_gradients_are_sdpas():
-    tensors = list(draw("gradient").values())
+    tensors = [each.requires_grad_() for each in draw("head_size_72").values()]
     upstream = torch.randn_like(tensors[0])
     actual = torch.autograd.grad(b200_attn.attention(*tensors), tensors, upstream)
     expected = torch.autograd.grad(F.scaled_dot_product_attention(*tensors), tensors, upstream)

@@ -39,7 +39,7 @@ _UNSERVED = {
     "fp32": ("query", lambda query: query.float()),
     "head_size": ("query", lambda query: query[..., :32]),
     "value_head_size": ("value", lambda value: value[..., :32]),
-    "gradient": ("query", lambda query: query.detach().requires_grad_()),
+    "gradient": ("attn_mask", lambda mask: mask.float().requires_grad_()),
     "scale": ("scale", lambda scale: math.nan),
 }
 

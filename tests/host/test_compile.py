@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
@@ -92,13 +91,6 @@ def test_the_fallback_is_one_graph_too_and_strict_is_honoured(compiler, function
         compiled(*tensors, is_causal=True)
     compiled(*tensors, is_causal=True)
     assert len(compiler.compilations) == 2
-
-
-def test_gradients_flow_through_a_compiled_call(simulated_gpu, compiler):
-    tensors = qkv(requires_grad=True)
-    actual = torch.autograd.grad(compiler.compile(b200_attn.attention)(*tensors).sum(), tensors)
-    expected = torch.autograd.grad(F.scaled_dot_product_attention(*tensors).sum(), tensors)
-    assert all(map(torch.equal, actual, expected))
 
 
 @pytest.mark.parametrize(

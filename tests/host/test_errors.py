@@ -33,7 +33,7 @@ _INVALID = [
 _UNSERVED = [
     ("query", normal(2, 4, 5, 64, dtype=torch.float32)),
     ("query", normal(2, 4, 5, 32)),
-    ("query", normal(2, 4, 5, 64, requires_grad=True)),
+    ("attn_mask", normal(5, 5, requires_grad=True)),
     ("key", normal(2, 4, 5, 64).to_sparse()),
     ("value", normal(2, 4, 5, 32)),
     ("scale", math.nan),

@@ -35,7 +35,8 @@ _DECLINED = {
     "dropout": lambda: (qkv(), {"dropout_p": 0.5}),
     "scale": lambda: (qkv(), {"scale": math.inf}),
     "not finite": lambda: (qkv(), {"scale": math.nan}),
-    "gradient": lambda: (qkv(requires_grad=True), {}),
+    "not bool": lambda: (qkv(requires_grad=True), {"attn_mask": normal(9, 9)}),
+    "not positive": lambda: (qkv(requires_grad=True), {"scale": -0.1}),
     "a gradient": lambda: (qkv(), {"attn_mask": normal(9, 9, requires_grad=True)}),
     "key is a tensor subclass": lambda: (
         [normal(1, 2, 9, 64), normal(1, 2, 9, 64).as_subclass(Subclass), normal(1, 2, 9, 64)],

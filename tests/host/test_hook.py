@@ -118,7 +118,7 @@ def test_a_declined_call_compiles_inside_a_checkpoint(attend):
     def step(*tensors):
         return checkpoint(attend, *tensors, use_reentrant=False)
 
-    tensors = qkv(requires_grad=True)
+    tensors = qkv(head_dim=72, requires_grad=True)
     with b200_attn.patch():
         out = torch.compile(step, fullgraph=True, backend="aot_eager")(*tensors)
     gradients = (torch.autograd.grad(each.sum(), tensors) for each in (out, SDPA(*tensors)))

@@ -128,12 +128,12 @@ def test_a_release_is_called_in_its_own_spelling(install):
         ours.flash_attn_func(*normal(3, 1, 80, 2, 64), alibi_slopes=torch.ones(2))
 
 
-def test_dropout_and_gradients_go_to_the_library(simulated_gpu, install):
+def test_dropout_and_deterministic_gradients_go_to_the_library(simulated_gpu, install):
     install("flash 2")
     q, k, v = normal(3, 1, 80, 2, 64)
     assert ours.flash_attn_func(q, k, v, 0.5, return_attn_probs=True)[2].numel() == 3
     ours.flash_attn_func(q.clone().requires_grad_(), k, v, deterministic=True)
-    ours.flash_attn_func(q, k, v)
+    ours.flash_attn_func(q.clone().requires_grad_(), k, v)
     given = [(each["dropout_p"], each["deterministic"]) for _, _, each in imitations.calls]
     assert given == [(0.5, False), (0, True)] and len(simulated_gpu.launches) == 1
 

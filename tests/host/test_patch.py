@@ -145,15 +145,15 @@ def test_speed_is_no_reason_for_a_direct_call_or_in_strict_mode(real_speed_rule)
 def test_training_with_dropout_is_unchanged():
     tensors = qkv(q_len=LENGTH, requires_grad=True)
 
-    def gradients(dropout_p):
+    def gradients():
         torch.manual_seed(0)
-        out = F.scaled_dot_product_attention(*tensors, dropout_p=dropout_p)
+        out = F.scaled_dot_product_attention(*tensors, dropout_p=0.3)
         return torch.autograd.grad(out.square().sum(), tensors)
 
-    stock = [*gradients(0.0), *gradients(0.3)]
+    stock = gradients()
     with b200_attn.patch():
-        assert all(map(torch.equal, [*gradients(0.0), *gradients(0.3)], stock))
-    assert b200_attn.stats().reasons == {"a gradient is needed": 1, "dropout is on": 1}
+        assert all(map(torch.equal, gradients(), stock))
+    assert b200_attn.stats().reasons == {"dropout is on": 1}
 
 
 @pytest.mark.parametrize(

@@ -289,16 +289,17 @@ class Checkpointed(Block):
 
 
 @pytest.mark.parametrize("part", ["", "layer"], ids=["model", "layer"])
-@pytest.mark.parametrize("needs_gradient", [False, True], ids=["served", "declined"])
+@pytest.mark.parametrize("needs_gradient", [False, True], ids=["inference", "training"])
 def test_it_compiles_with_a_checkpoint_around_the_attention_layer(needs_gradient, part):
     model, x = Checkpointed(), normal(2, 130, 128, requires_grad=needs_gradient)
     expected = model(x)
     b200_attn.patch(model.get_submodule(part), precision="exact")
     out = torch.compile(model, fullgraph=True, backend="aot_eager")(x)
-    assert b200_attn.stats().served == (0 if needs_gradient else 1)
+    assert b200_attn.stats().served == 1
     assert_rows_close(out.detach(), expected.detach().double())
     if needs_gradient:
-        assert torch.equal(*(torch.autograd.grad(each.sum(), x)[0] for each in (out, expected)))
+        ours, theirs = (torch.autograd.grad(each.sum(), x)[0] for each in (out, expected))
+        assert_rows_close(ours, theirs.double())
 
 
 @pytest.mark.parametrize("replicate", [torch.nn.Module._replicate_for_data_parallel, copy.copy])

@@ -22,7 +22,7 @@ SOURCES = {
 # Each may import from those before it.
 LAYERS = [
     *("_C", "_torch", "_compiler", "_tracing", "_warnings", "_text", "_imports", "_strict"),
-    *("_arguments", "_pattern", "_scope", "_blockwise", "_packed", "masks"),
+    *("_arguments", "_pattern", "_scope", "_blockwise", "_packed", "_backward", "masks"),
     *("_kernels", "_selfcheck", "_stats", "_core", "_patch", "_functional", "_compat", "__init__"),
     *("integrations", "_takeover", "_cli", "__main__"),
 ]

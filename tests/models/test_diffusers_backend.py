@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, crea
 import b200_attn
 from b200_attn.integrations.diffusers import register
 from tests.support import denoisers
-from tests.support.oracle import Inputs, check
+from tests.support.oracle import Inputs, check, relative_l2
 from tests.support.tensors import normal
 
 pytestmark = pytest.mark.usefixtures("simulated_gpu")
@@ -119,3 +119,19 @@ def test_kandinskys_nabla_keeps_just_its_blocks(simulated_gpu):
         attention(normal(1, 256, 128), sparse_params=sparse)
     [launch] = simulated_gpu.launches
     assert launch.block_mask.diagonal(0, 2, 3).all() and not launch.block_mask.all()
+
+
+def test_a_model_trains_with_checkpoints():
+    denoiser = denoisers.build("Wan", blocks=1)
+    model = denoiser.model.train()
+    model.enable_gradient_checkpointing()
+
+    def gradient():
+        out = model(**denoiser.inputs, return_dict=False)[0]
+        return torch.autograd.grad(out.square().sum(), model.blocks[0].attn1.to_q.weight)[0]
+
+    stock = gradient().double()
+    model.set_attention_backend(register())
+    with b200_attn.strict():
+        assert relative_l2(gradient(), stock) <= 2 * denoisers.TOLERANCE
+    assert b200_attn.stats().served == 2 * denoiser.attention_calls
