@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from b200_attn import _arguments, _torch
+from b200_attn._tracing import known
 
 Gradients = tuple[Tensor, Tensor, Tensor]  # of query, key and value
 
@@ -105,14 +106,23 @@ def stock_backend(
     return SDPBackend(choice)
 
 
+def trips_cudnn(q_len: int, kv_len: int, is_causal: bool) -> bool:
+    """At these lengths it leaves the rest of the last tile of keys unmasked, with scores of 0. A
+    row whose own scores all lie far below that then gets NaN, also from SDPA. Sizes may be symbols.
+    """
+    return known(kv_len % 128 == 64) and not (is_causal and known(q_len <= kv_len))
+
+
 def _suits_cudnn(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, is_causal: bool
 ) -> bool:
     """PyTorch knows which of its releases are sound, and whether results must be deterministic."""
+    if query.size(2) == 1 or trips_cudnn(query.size(2), key.size(2), is_causal):
+        return False
     with torch.enable_grad():
         arguments = query.detach().requires_grad_(), key, value, bias, is_causal
         backend = stock_backend(*arguments, query.size(1) != key.size(1))
-    return backend == SDPBackend.CUDNN_ATTENTION and query.size(2) > 1
+    return backend == SDPBackend.CUDNN_ATTENTION
 
 
 def _by_efficient(

@@ -22,6 +22,7 @@ from benchmarks.table import against_limit, against_target, print_table
 from tests.support import gpu
 from tests.support.gradients import check_gradients, leaves, with_leaves
 from tests.support.oracle import Inputs, relative_l2
+from tests.support.tensors import as_transposed
 
 STOCK, PATCHED, FLASH = "SDPA", "patched", "SDPA's flash"
 SETTINGS: dict[str, Callable[[], contextlib.AbstractContextManager]] = {
@@ -33,8 +34,8 @@ TARGET = 1.06
 BLOCKS, RANK, STEPS = 3, 32, 50
 # Batch, heads, queries and keys.
 SWEEP = [
-    *((1, 12, 32_760, 512), (16, 24, 1024, 1024), (8, 16, 2048, 2048), (1, 24, 4608, 4608)),
-    *((4, 16, 4096, 4096), (1, 16, 8192, 8192), (2, 16, 8192, 8192), (1, 12, 16_384, 16_384)),
+    *((8, 16, 2048, 2048), (1, 24, 4608, 4608), (4, 16, 4096, 4096), (1, 16, 8192, 8192)),
+    *((1, 12, 16_384, 16_384), (1, 12, 32_760, 512), (16, 24, 1024, 1024)),
 ]
 
 
@@ -51,7 +52,7 @@ def attend(setting: str, inputs: Inputs) -> torch.Tensor:
 
 
 def race_passes(benchmark: harness.Benchmark, inputs: Inputs, forwards: int) -> dict[str, float]:
-    d_out = torch.randn_like(inputs.query)
+    d_out = as_transposed(torch.randn_like(inputs.query))
     calls = {
         name: functools.partial(passes, name, inputs, d_out, forwards) for name in (STOCK, PATCHED)
     }
@@ -173,14 +174,16 @@ def fine_tune(benchmark: harness.Benchmark) -> None:
 
 def sweep(benchmark: harness.Benchmark) -> None:
     rows = benchmark.results["rows"] = []
-    for head_dim in (128, 64):
-        for sizes in SWEEP:
+    for sizes in SWEEP:
+        for head_dim in (128, 64):
             plain = with_leaves(gpu.normal(*sizes, head_dim))
             kinds = {"": plain}
-            if sizes[2] == sizes[3] >= 8192:
+            if sizes[2] == sizes[3] == 8192 and sizes[0] == 1:
                 kept = torch.arange(sizes[3], device="cuda").view(1, 1, 1, -1) < sizes[3] - 100
                 kinds[" causal"] = replace(plain, is_causal=True)
                 kinds[" key mask"] = replace(plain, attn_mask=kept)
+            if sizes[2] == 4608:  # the output's gradient must then be copied
+                kinds[" heads first"] = with_leaves(replace(plain, query=plain.query.contiguous()))
             for kind, inputs in kinds.items():
                 is_served = bool(b200_attn.explain(**inputs.arguments(), patched=True))
                 row = speed_row(f"{[*sizes, head_dim]}{kind}", race_passes(benchmark, inputs, 1))

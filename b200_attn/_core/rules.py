@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from b200_attn import _arguments, _scope, _strict, _torch
+from b200_attn import _arguments, _backward, _scope, _strict, _torch
 from b200_attn._core import gradient, layout
 from b200_attn._core.call import Call
 from b200_attn._kernels import devices, table
@@ -169,6 +169,8 @@ def _reason_to_leave_training(call: Call) -> str | None:
     # A selective checkpoint is such a mode. It would keep SDPA's results, but compute ours twice.
     if not call.is_traced and _torch.count_dispatch_modes():
         return "a gradient is needed, under a dispatch mode"
+    if _backward.trips_cudnn(call.query_shape[-2], call.key_shape[-2], call.is_causal):
+        return TOO_SMALL  # we would use a slower backward kernel than it does
     # The two passes of a checkpoint must save the same tensors, also if only one is patched.
     if call.is_canonical and (
         call.is_traced or gradient.stock_backend(call) in gradient.COPIED_BACKENDS

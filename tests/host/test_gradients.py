@@ -221,6 +221,7 @@ def test_a_patch_leaves_what_it_would_not_speed_up(simulated_gpu, real_speed_rul
         for length in (32_760, 1500)
     )
     assert reason(*long) is None and "faster" in reason(*short)
+    assert "faster" in reason(*(each[:, :, : 255 * 128 + 64] for each in long))
     assert reason(*(each.detach() for each in short)) is None
     assert "neither cuDNN nor flash" in reason(*(each.unsqueeze(0) for each in long))
     with FlopCounterMode(display=False):
