@@ -23,7 +23,7 @@ TOO_SMALL = "SDPA is faster at this shape"
 # `python -m benchmarks.sweep` on Hopper.
 _LEAST_SIZES = {64: (1024, 1024, 2**28), 128: (512, 256, 24_000_000)}
 # The same for a call that needs a gradient, from `python -m benchmarks.training --sweep`.
-_LEAST_TRAINING_SIZES = {64: (2048, 2048, 2**30), 128: (2048, 2048, 2**29)}
+_LEAST_TRAINING_SIZES = {64: (2048, 2048, 2**30), 128: (2048, 2048, 500_000_000)}
 
 # An int, since a named float makes torch.compile(dynamic=True) trace the model twice.
 _MAX_SCALE = int(_C.MAX_SCALE)
