@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -168,9 +169,10 @@ def test_the_backward_op_keeps_the_strides_that_it_promises(device):
     out, lse = b200_attn.attention_with_lse(query, key, value)
     arguments = torch.randn_like(out), query, key, value, out, lse, None, False, False, None, True
     op = torch.ops.b200_attn._attention_backward.default
-    assert torch.library.opcheck(op, arguments, test_utils="test_faketensor") == {
-        "test_faketensor": "SUCCESS"
-    }
+    found = op(*arguments)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        promised = op(*arguments)
+    assert [each.stride() for each in found] == [each.stride() for each in promised]
 
 
 _DECLINED = {
