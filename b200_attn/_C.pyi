@@ -35,7 +35,7 @@ def forward(*call: Any) -> tuple[Tensor, Tensor | None, int, int]:
 
     tuning, precision  preferences, which the call may not suit
     pinned             it gets them even where another variant would be faster
-    least_density      or None. With it, a pinned and masked 8-bit call is a fork all the same.
+    least_density      or None. With it, a pinned and masked 8-bit call is dual all the same.
     sol                optional: Sol-Attn's tau, first sink and end of the sinks, and whether the
                        sinks' own rows run dense. A `block_mask` then receives the routing.
 

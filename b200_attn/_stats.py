@@ -14,7 +14,7 @@ from b200_attn._kernels import table
 _MAX_ROWS = 1000
 _NO_CALLS = 'No call has been counted. "Troubleshooting" in docs/models.md lists the causes.'
 # Only the GPU knows how much a mask keeps, and so which kernel such a call has run.
-_FORKS: dict[str | None, str] = {
+_DUALS: dict[str | None, str] = {
     table.name(index): f"{table.name(index)} (8 bits, or exact if too sparse)"
     for index, variant in table.VARIANTS.items()
     if variant.precision == _scope.EIGHT_BIT and variant.masking is not table.Masking.NONE
@@ -90,7 +90,7 @@ class Stats:
         lines = [("query x key", "served", "declined", "copies", "kernel or reason")]
         for row in self.rows:
             served, declined = (row.calls, 0) if row.kernel else (0, row.calls)
-            fate = _FORKS.get(row.kernel, row.kernel or row.reason or "")
+            fate = _DUALS.get(row.kernel, row.kernel or row.reason or "")
             lines.append((row.shape, str(served), str(declined), str(row.copies), fate))
         return "\n".join([summary, *_text.columns(lines, "<>>><"), *self._share_in_words()])
 

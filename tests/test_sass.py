@@ -146,7 +146,7 @@ def listing_of(text):
     return "\n".join(line if line.endswith(":") else f"  /*0*/ {line} ;" for line in lines)
 
 
-def test_a_way_that_reads_staged_entries_is_not_the_usual_one_for_its_extra_arrival():
+def test_a_way_that_reads_buffered_entries_is_not_the_usual_one_for_its_extra_arrival():
     entries = "LDS.64 R8, [R9]\n" * 8 + "SYNCS.ARRIVE.TRANS64.A1T0 RZ, [UR5], RZ\n"
     loop = _LOOP.replace(".L_x_1:", f".L_x_1:\n@P4 BRA `(.L_x_6)\n{entries}.L_x_6:")
     trips = sass.softmax_trips(listing_of(loop), scores=4)

@@ -46,7 +46,7 @@ class Probe:
     tuning: int = table.DEFAULT
     precision: str = _scope.EXACT
     eight_bit_tolerance: Tolerance = SMOOTH_TOLERANCE
-    least_density: float | None = None  # with it, an 8-bit probe is a fork
+    least_density: float | None = None  # with it, an 8-bit probe is dual
     sol: tuple[float, int, int, bool] | None = None  # as `_C.forward` takes it
 
     def tolerance(self) -> Tolerance:
@@ -247,7 +247,7 @@ def _in_eight_bits(draw: Draw, variant: table.Features) -> Iterator[Probe]:
     if variant.masking is table.Masking.NONE:
         yield from _structured(draw)
         return
-    for probe in itertools.chain(map(_with_masked_keys, _structured(draw)), _forks(draw)):
+    for probe in itertools.chain(map(_with_masked_keys, _structured(draw)), _duals(draw)):
         yield _with_staggered_blocks(probe) if variant.masking is table.Masking.SPARSE else probe
     for rows, keys in ((64, 64), (128, 128), (256, 256)):
         chosen = table.choose_eight_bit(draw.gpu.arch, (draw.dtype, draw.head_dim, False, rows))
@@ -291,7 +291,7 @@ def _structured(draw: Draw) -> Iterator[Probe]:
     yield Probe("peaked rows", 3 * query, key, value, eight_bit_tolerance=SHARP_TOLERANCE)
 
 
-def _forks(draw: Draw) -> Iterator[Probe]:
+def _duals(draw: Draw) -> Iterator[Probe]:
     """The GPU itself chooses 8 bits for the first, and the exact kernel for the second."""
     exact = Tolerance(ROW_TOLERANCE[draw.dtype], LSE_TOLERANCE)
     for name, least_density, tolerance in (

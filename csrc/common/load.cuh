@@ -1,5 +1,5 @@
 // The loader warps. Q has a warp of its own, so that waiting for Q's buffer never holds up K
-// and V, and the ring stays full from one work item to the next. It stages a mask's entries too.
+// and V, and the ring stays full from one work item to the next. It buffers a mask's entries too.
 //
 // Storage has the tiles q[] and kv[], their RingBarriers q_ring and kv_ring, the WorkQueue and,
 // with Config::kNotesTiles, notes[].
@@ -9,8 +9,8 @@
 #include "common/pipeline.cuh"
 #include "common/tile_walk.cuh"
 #include "common/work_queue.cuh"
+#include "masks/buffered_entries.cuh"
 #include "masks/entries.cuh"
-#include "masks/staged_entries.cuh"
 #include "ptx/tma.cuh"
 
 namespace b200_attn {

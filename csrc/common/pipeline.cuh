@@ -7,7 +7,7 @@
 
 namespace b200_attn {
 
-// Counts the entries that have gone through a ring. It runs on across work items.
+// Counts the tiles that have gone through a ring. It runs on across work items.
 template <int kSlots>
 class RingPosition {
  public:
@@ -18,7 +18,7 @@ class RingPosition {
     return (count_ + kSlots - 1) % kSlots;
   }
 
-  // Returns this entry and moves on to the next.
+  // Returns this tile and moves on to the next.
   __device__ __forceinline__ RingPosition take() {
     const RingPosition taken = *this;
     count_ = (count_ + 1) % (2 * kSlots);
@@ -47,7 +47,7 @@ struct RingBarriers {
   __device__ __forceinline__ void wait_empty(Position at) {
     empty[at.slot()].wait(at.parity() ^ 1);
   }
-  // `next` is the first entry that has not been filled.
+  // `next` is the first tile that has not been filled.
   __device__ __forceinline__ void wait_until_all_empty(Position next) {
 #pragma unroll 1
     for (int slot = 0; slot < kSlots; ++slot) wait_empty(next.take());

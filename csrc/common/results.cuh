@@ -1,7 +1,7 @@
 // Where a finished row goes: the output and the LSE, or a slot of Partials.
 #pragma once
 
-#include "common/entries.cuh"
+#include "common/jobs.cuh"
 #include "common/softmax.cuh"
 #include "params.h"
 #include "ptx/tma.cuh"

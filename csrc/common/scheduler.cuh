@@ -1,15 +1,15 @@
 // The scheduler warp, which decides at run time what its CTA does next.
 //
-// Workers draw tickets from one counter, and a ticket names an entry (entries.cuh). A worker that
+// Workers draw tickets from one counter, and a ticket names a job (jobs.cuh). A worker that
 // starts late or runs slowly therefore simply draws fewer. It draws only when it is about to run
-// out, so that no entry waits behind a long one while another worker is idle.
+// out, so that no job waits behind a long one while another worker is idle.
 //
 // What is computed for a piece never depends on who computes it, or when: the cut into pieces is
 // fixed, and a piece is redone exactly if it has itself overflowed.
 #pragma once
 
 #include "common/cluster.cuh"
-#include "common/entries.cuh"
+#include "common/jobs.cuh"
 #include "common/work_queue.cuh"
 #include "ptx/mbarrier.cuh"
 
@@ -24,7 +24,7 @@ class Dealer {
 
   __device__ __forceinline__ int draw_ticket(int worker) const {
     const uint64_t address = params_.dealing.tickets_address;
-    if (address == 0) return has_drawn_ ? params_.schedule.entries : worker;
+    if (address == 0) return has_drawn_ ? params_.schedule.jobs : worker;
     int ticket = 0;
     if (ptx::lane_index() == 0) ticket = atomicAdd(ptx::global_pointer<int>(address), 1);
     return __shfl_sync(ptx::kAllLanes, ticket, 0);
@@ -33,14 +33,14 @@ class Dealer {
   __device__ __forceinline__ void accept_ticket(int ticket) {
     const Dealing& dealing = params_.dealing;
     has_drawn_ = true;
-    entry_ = ticket;
-    bool is_entry = ticket < params_.schedule.entries;
+    job_ = ticket;
+    bool is_job = ticket < params_.schedule.jobs;
     if (dealing.sequences_address != 0) {
-      is_entry = find_sequence();
-    } else if (is_entry && dealing.order_address != 0) {
-      entry_ = ptx::global_pointer<const int>(dealing.order_address)[ticket];
+      is_job = find_sequence();
+    } else if (is_job && dealing.order_address != 0) {
+      job_ = ptx::global_pointer<const int>(dealing.order_address)[ticket];
     }
-    state_ = is_entry ? State::kHasFirstPiece : State::kSpent;
+    state_ = is_job ? State::kHasFirstPiece : State::kSpent;
   }
 
   __device__ __forceinline__ bool has_piece() const { return state_ != State::kSpent; }
@@ -48,10 +48,10 @@ class Dealer {
   __device__ __forceinline__ Piece take_piece() {
     if (params_.dealing.sequences_address != 0) {
       state_ = State::kNeedsTicket;
-      return find_in_sequence(params_, sequences()[sequence_], entry_);
+      return find_in_sequence(params_, sequences()[sequence_], job_);
     }
     const FoundPiece found =
-        find_piece(params_.schedule, entry_, state_ == State::kHasFirstPiece ? 0 : 1);
+        find_piece(params_.schedule, job_, state_ == State::kHasFirstPiece ? 0 : 1);
     state_ = found.has_second ? State::kHasSecondPiece : State::kNeedsTicket;
     return found.piece;
   }
@@ -64,13 +64,13 @@ class Dealer {
   }
 
   // Tickets only grow, so the search goes on from where it last ended, a sequence to a lane.
-  // Returns false if the entry lies beyond the last sequence.
+  // Returns false if the job lies beyond the last sequence.
   __device__ __forceinline__ bool find_sequence() {
     const int count = params_.dealing.sequence_count;
 #pragma unroll 1
     for (; sequence_ < count; sequence_ += kWarpSize) {
       const int candidate = sequence_ + ptx::fresh_lane_index();
-      const bool ends_later = candidate < count && entry_ < sequences()[candidate].end_entry;
+      const bool ends_later = candidate < count && job_ < sequences()[candidate].end_job;
       if (const uint32_t lanes = __ballot_sync(ptx::kAllLanes, ends_later); lanes != 0) {
         sequence_ += __ffs(static_cast<int>(lanes)) - 1;
         return true;
@@ -82,7 +82,7 @@ class Dealer {
   const AttentionParams& params_;
   State state_ = State::kNeedsTicket;
   bool has_drawn_ = false;
-  int entry_ = 0;
+  int job_ = 0;
   int sequence_ = 0;
 };
 

@@ -7,7 +7,7 @@
 
 #include <type_traits>
 
-#include "common/entries.cuh"
+#include "common/jobs.cuh"
 #include "params.h"
 #include "ptx/sync.cuh"
 

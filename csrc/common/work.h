@@ -22,23 +22,23 @@ struct Edge {
 // This many waves of items, sorted by length, are enough to even out the end.
 inline constexpr int kSortedWaves = 3;
 
-// How the work is cut into entries, which common/entries.cuh explains. An item is a block of query
+// How the work is cut into jobs, which common/jobs.cuh explains. An item is a run of query
 // rows of one head, and a worker is the CTA or cluster that computes it.
 struct Schedule {
   int32_t workers = 0;
-  int32_t entries = 0;  // for packed sequences, only a bound
+  int32_t jobs = 0;  // for packed sequences, only a bound
   int32_t item_rows = 0;
   Edge edge;
   Divisor key_tiles;
-  Divisor blocks;  // items per head
-  Divisor heads;   // query heads per batch entry
-  int32_t whole_entries = 0;
+  Divisor items_per_head;
+  Divisor heads;  // query heads per sample
+  int32_t whole_jobs = 0;
 
   int32_t split_items = 0;  // items after the whole ones, which are split along the keys
-  int32_t split_share = 0;  // key tiles of those in each entry
+  int32_t split_share = 0;  // key tiles of those in each job
 
   int32_t is_longest_first = 0;
-  int32_t paired_entries = 0;
+  int32_t paired_jobs = 0;
   int32_t paired_heads = 0;
   Divisor sorted_heads;
 };
@@ -55,15 +55,15 @@ struct Schedule {
 struct alignas(8) Sequence {
   int32_t q_end, q_len;
   int32_t kv_end, kv_len;
-  int32_t blocks;     // items per head
-  int32_t end_entry;  // its entries come just before this one
+  int32_t items_per_head;
+  int32_t end_job;  // its jobs come just before this one
 };
 
-// How a worker comes by its entries. Each address is 0 where that part is not needed.
+// How a worker comes by its jobs. Each address is 0 where that part is not needed.
 struct Dealing {
   uint64_t tickets_address = 0;    // a counter; without it, worker w has only ticket w
-  uint64_t order_address = 0;      // the entry of each ticket; without it, they are the same
-  uint64_t sequences_address = 0;  // the packed Sequences, in the order of their entries
+  uint64_t order_address = 0;      // the job of each ticket; without it, they are the same
+  uint64_t sequences_address = 0;  // the packed Sequences, in the order of their jobs
   int32_t sequence_count = 0;
 };
 

@@ -1,7 +1,7 @@
 // The ring in shared memory through which a CTA's scheduler warp hands work to its other warps.
 #pragma once
 
-#include "common/entries.cuh"
+#include "common/jobs.cuh"
 #include "common/pipeline.cuh"
 #include "ptx/mbarrier.cuh"
 #include "ptx/sync.cuh"

@@ -8,7 +8,7 @@
 // exponential, and the row sum is taken over those same rounded values.
 #pragma once
 
-#include "common/entries.cuh"
+#include "common/jobs.cuh"
 #include "common/softmax.cuh"
 #include "common/tile_walk.cuh"
 #include "common/traits.h"
@@ -135,12 +135,13 @@ class ByteTile {
 // `query_scale(r)` is QueryScale::base2 of this thread's row r.
 template <class Config, class QueryScaleOf>
 __device__ __forceinline__ void apply_mask(typename ByteTile<Config>::Values& s,
-                                           const MaskOf<Config>& mask, EntryReader<Config>& staged,
-                                           QueryScaleOf query_scale, ScalesOf<Config> scales) {
+                                           const MaskOf<Config>& mask,
+                                           EntryReader<Config>& buffered, QueryScaleOf query_scale,
+                                           ScalesOf<Config> scales) {
   if constexpr (Config::kGathers) {
     mask.apply_in_steps(s, [&](int r, int half) { return scales.unit(query_scale(r), half); });
   } else {
-    mask.drop_keys(s, staged);
+    mask.drop_keys(s, buffered);
   }
 }
 

@@ -1,4 +1,4 @@
-// Decides a fork: 8 bits if the masks keep enough tiles to pay for quantising, and else exact.
+// Decides a dual call: 8 bits if the masks keep enough tiles to pay for quantising, and else exact.
 //
 // Both attention kernels are launched. The one that loses finds its tickets spent, and so has no
 // work. The passes that quantise look at the 8-bit kernel's tickets too.
@@ -9,7 +9,7 @@ namespace b200_attn {
 namespace {
 
 // Over all rows of the index. The whole CTA calls it.
-__device__ __forceinline__ int kept_tiles(const ForkParams& params) {
+__device__ __forceinline__ int kept_tiles(const DualParams& params) {
   constexpr int kLoadsInFlight = 16;
   const int* of_rows = ptx::global_pointer<const int>(params.kept_address);
   const auto rows = static_cast<uint32_t>(params.rows);
@@ -31,13 +31,13 @@ __device__ __forceinline__ int kept_tiles(const ForkParams& params) {
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(kRankingThreads)
-    choose_precision(const __grid_constant__ ForkParams params) {
+    choose_precision(const __grid_constant__ DualParams params) {
   ptx::follow_previous_kernel();
   const bool pays = kept_tiles(params) >= params.least_tiles;
   if (threadIdx.x != 0) return;
 
-  *ptx::global_pointer<int>(params.eight_bit_tickets_address) = pays ? 0 : params.entries;
-  *ptx::global_pointer<int>(params.exact_tickets_address) = pays ? params.entries : 0;
+  *ptx::global_pointer<int>(params.eight_bit_tickets_address) = pays ? 0 : params.jobs;
+  *ptx::global_pointer<int>(params.exact_tickets_address) = pays ? params.jobs : 0;
 }
 
 }  // namespace b200_attn

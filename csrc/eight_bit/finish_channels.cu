@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(kEightBitHeadDim)
                                first * params.runs.value + threadIdx.x;
 
   ptx::follow_previous_kernel();
-  if (eight_bits_lost(params.fork_tickets_address)) return;
+  if (eight_bits_lost(params.dual_tickets_address)) return;
   ChannelRange all{0.0F, ptx::kInfinity, -ptx::kInfinity, 0.0F};
 #pragma unroll 16
   for (int run = 0; run < params.runs.value; ++run) {

@@ -42,7 +42,7 @@ struct Ranges {
 
 // Returns how many of the tile's keys are used.
 template <DataType kType>
-__device__ __forceinline__ int see_tile(Ranges& ranges, const RowBlock& tile, const KeyBits& used) {
+__device__ __forceinline__ int see_tile(Ranges& ranges, const RowTile& tile, const KeyBits& used) {
   static_assert(2 * kRowStep == 32, "a thread has two keys of each word");
   const int first = static_cast<int>(threadIdx.x) / kRowLanes;
   uint32_t own_bits = 0;
@@ -74,16 +74,16 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads, kMeasureCtasPerSm)
   const int first_tile =
       (static_cast<int>(blockIdx.x) - head * params.runs.value) * params.run_tiles;
   const bool is_key = head < params.k_heads;
-  const RowBlocks& tensor = is_key ? params.k : params.v;
+  const RowTiles& tensor = is_key ? params.k : params.v;
   const KeyBits& used = is_key ? params.used_in_k : params.used_in_v;
 
   ptx::follow_previous_kernel();
-  if (eight_bits_lost(params.fork_tickets_address)) return;
+  if (eight_bits_lost(params.dual_tickets_address)) return;
   Ranges ranges;
   int keys = 0;
 #pragma unroll 1
-  for (int i = first_tile; i < min(first_tile + params.run_tiles, tensor.blocks.value); ++i) {
-    const RowBlock tile(tensor, is_key ? head : head - params.k_heads, i);
+  for (int i = first_tile; i < min(first_tile + params.run_tiles, tensor.tiles.value); ++i) {
+    const RowTile tile(tensor, is_key ? head : head - params.k_heads, i);
     keys += params.dtype == DataType::kBf16 ? see_tile<DataType::kBf16>(ranges, tile, used)
                                             : see_tile<DataType::kFp16>(ranges, tile, used);
   }

@@ -1,5 +1,5 @@
-// The second pass of an 8-bit call, over the blocks of V, K and Q. One wave of CTAs takes them in
-// turn, so that a fork that needs none has only that wave to start.
+// The second pass of an 8-bit call, over the tiles of V, K and Q. One wave of CTAs takes them in
+// turn, so that a dual call that needs none has only that wave to start.
 #include "eight_bit/quantise_scores.cuh"
 #include "eight_bit/quantise_values.cuh"
 #include "helpers/tickets.cuh"
@@ -27,28 +27,28 @@ __device__ __forceinline__ void fetch_means(const QuantiseParams& params, int ba
 // V, K and Q each have a loop of their own. In one loop, what the compiler works out ahead for all
 // three would not fit in the registers.
 template <DataType kType>
-__device__ __forceinline__ void quantise_blocks(const QuantiseParams& params, Scratch& scratch) {
+__device__ __forceinline__ void quantise_tiles(const QuantiseParams& params, Scratch& scratch) {
   int next = static_cast<int>(blockIdx.x);
-  const auto for_own_blocks = [&](const RowBlocks& tensor, auto quantise_block) {
+  const auto for_own_tiles = [&](const RowTiles& tensor, auto quantise_tile) {
 #pragma unroll 1
     for (; next < tensor.count; next += static_cast<int>(gridDim.x)) {
       // The first pass has just read V, so its last tiles may still be in L2.
       const int index = tensor.count - 1 - next;
-      quantise_block(RowBlock::at(tensor, index), index);
+      quantise_tile(RowTile::at(tensor, index), index);
     }
     next -= tensor.count;
   };
-  for_own_blocks(params.v, [&](const RowBlock& tile, int index) {
+  for_own_tiles(params.v, [&](const RowTile& tile, int index) {
     quantise_values<kType>(params, tile, index, scratch.transposed);
   });
-  for_own_blocks(params.k, [&](const RowBlock& tile, int index) {
+  for_own_tiles(params.k, [&](const RowTile& tile, int index) {
     fetch_means(params, tile.batch, tile.head, scratch);
     quantise_keys<kType>(params, tile, index, scratch.means, scratch.of_warps);
   });
-  for_own_blocks(params.q, [&](const RowBlock& block, int /*index*/) {
-    fetch_means(params, block.batch, params.k_group.divide(block.head), scratch);
-    quantise_queries<kType>(params, block, scratch.means);
-    __syncthreads();  // for the next block's means. K and V meet often enough by themselves.
+  for_own_tiles(params.q, [&](const RowTile& tile, int /*index*/) {
+    fetch_means(params, tile.batch, params.k_group.divide(tile.head), scratch);
+    quantise_queries<kType>(params, tile, scratch.means);
+    __syncthreads();  // for the next tile's means. K and V meet often enough by themselves.
   });
 }
 
@@ -58,11 +58,11 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads, kCtasPerSm)
     quantise(const __grid_constant__ QuantiseParams params) {
   __shared__ Scratch scratch;
   ptx::follow_previous_kernel();
-  if (eight_bits_lost(params.fork_tickets_address)) return;
+  if (eight_bits_lost(params.dual_tickets_address)) return;
   if (params.dtype == DataType::kBf16) {
-    quantise_blocks<DataType::kBf16>(params, scratch);
+    quantise_tiles<DataType::kBf16>(params, scratch);
   } else {
-    quantise_blocks<DataType::kFp16>(params, scratch);
+    quantise_tiles<DataType::kFp16>(params, scratch);
   }
 }
 

@@ -1,4 +1,4 @@
-// Quantises a block of Q or K to INT8, with a scale for each row of Q, and one for each tile of K
+// Quantises a tile of Q or K to INT8, with a scale for each row of Q, and one for each tile of K
 // or each of its two blocks.
 //
 // K first loses its mean, which moves all the scores of a row alike. Both are then rotated, which
@@ -18,7 +18,7 @@ class RowQuarter {
   static constexpr int kValues = kEightBitHeadDim / kLanes;
   static constexpr int kChunks = kValues / 8;
   static constexpr int kRowStep = kHelperThreads / kLanes;
-  static constexpr int kRows = RowBlocks::kBlockRows / kRowStep;  // for each thread
+  static constexpr int kRows = RowTiles::kRows / kRowStep;  // for each thread
 
   static __device__ __forceinline__ int row(int r) { return threadIdx.x / kLanes + r * kRowStep; }
   static __device__ __forceinline__ int channel(int i) {
@@ -26,10 +26,10 @@ class RowQuarter {
   }
 
   template <DataType kType>
-  __device__ __forceinline__ void load(const RowBlock& block, int r) {
+  __device__ __forceinline__ void load(const RowTile& tile, int r) {
 #pragma unroll
     for (int first = 0; first < kValues; first += 8) {
-      const uint4 chunk = block.row<uint4>(row(r))[channel(first) / 8];
+      const uint4 chunk = tile.row<uint4>(row(r))[channel(first) / 8];
       const uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
 #pragma unroll
       for (int i = 0; i < 8; ++i) x[first + i] = ptx::widen_half<kType>(words[i / 2], i % 2);
@@ -100,11 +100,11 @@ class RowQuarter {
 
 // `means` are those of the head's channels of K, in shared memory.
 template <DataType kType>
-__device__ __forceinline__ void quantise_queries(const QuantiseParams& params,
-                                                 const RowBlock& block, const float* means) {
+__device__ __forceinline__ void quantise_queries(const QuantiseParams& params, const RowTile& tile,
+                                                 const float* means) {
   RowQuarter rows[RowQuarter::kRows];
 #pragma unroll
-  for (int r = 0; r < RowQuarter::kRows; ++r) rows[r].load<kType>(block, r);
+  for (int r = 0; r < RowQuarter::kRows; ++r) rows[r].load<kType>(tile, r);
   __syncthreads();  // for the means
 
 #pragma unroll
@@ -122,9 +122,9 @@ __device__ __forceinline__ void quantise_queries(const QuantiseParams& params,
       with_mean += __shfl_xor_sync(ptx::kAllLanes, with_mean, step);
       largest = fmaxf(largest, __shfl_xor_sync(ptx::kAllLanes, largest, step));
     }
-    if (!block.has_row(RowQuarter::row(r))) continue;
+    if (!tile.has_row(RowQuarter::row(r))) continue;
     const int64_t row =
-        int64_t{block.flat_head} * params.q.rows + block.first_row + RowQuarter::row(r);
+        int64_t{tile.flat_head} * params.q.rows + tile.first_row + RowQuarter::row(r);
     quarter.store(params.q_address + row * kEightBitHeadDim, largest);
     if (threadIdx.x % RowQuarter::kLanes == 0) {
       // The two rotations have multiplied each product by the head size.
@@ -139,7 +139,7 @@ using OfWarps = float[RowQuarter::kRows][kHelperThreads / kWarpSize];
 
 // `index` counts the tiles of every head. `of_warps` is room in shared memory.
 template <DataType kType>
-__device__ __forceinline__ void quantise_keys(const QuantiseParams& params, const RowBlock& tile,
+__device__ __forceinline__ void quantise_keys(const QuantiseParams& params, const RowTile& tile,
                                               int index, const float* means, OfWarps& of_warps) {
   static_assert(RowQuarter::kRowStep == kBlockUnit, "a thread has a row of each block");
   RowQuarter rows[RowQuarter::kRows];

@@ -38,7 +38,7 @@ class TransposedTile {
 // order in which a thread of the Hopper kernel holds its P: 0, 1, 8, 9, then 2, 3, 10, 11, and so
 // on.
 template <DataType kType>
-__device__ __forceinline__ void quantise_values(const QuantiseParams& params, const RowBlock& tile,
+__device__ __forceinline__ void quantise_values(const QuantiseParams& params, const RowTile& tile,
                                                 int index, TransposedTile& transposed) {
   static_assert(kHelperThreads / kWarpSize == TransposedTile::kRowChunks);
   const int warp = ptx::warp_index();

@@ -71,7 +71,7 @@ __device__ __forceinline__ void for_each_sequence(const ListParams& params, cons
     Sequence sequence{};
     sequence.q_end = max(query_end(params, index), q_begin);
     sequence.q_len = sequence.q_end - q_begin;
-    sequence.blocks = params.item_rows.divide(sequence.q_len + params.item_rows.value - 1);
+    sequence.items_per_head = params.item_rows.divide(sequence.q_len + params.item_rows.value - 1);
     if (index > 0 && index < params.count - 1) {
       sequence.kv_end = read_offset(params.kv, index);
       sequence.kv_len = max(sequence.kv_end - read_offset(params.kv, index - 1), 0);
@@ -97,18 +97,18 @@ extern "C" __global__ void __launch_bounds__(kRankingThreads)
   check_offsets(params, run);
 
   Placement in_list;
-  Placement in_entries;
+  Placement in_jobs;
   for_each_sequence(params, run, q_begin, [&](const Sequence& sequence, int octave) {
     in_list.count(octave, 1);
-    in_entries.count(octave, sequence.blocks * params.heads);
+    in_jobs.count(octave, sequence.items_per_head * params.heads);
   });
 
   Sequence* next = ptx::global_pointer<Sequence>(params.sequences_address) + in_list.start();
-  int entries = in_entries.start();
+  int jobs = in_jobs.start();
   for_each_sequence(params, run, q_begin, [&](Sequence sequence, int octave) {
     if (octave != own_octave()) return;
-    entries += sequence.blocks * params.heads;
-    sequence.end_entry = entries;
+    jobs += sequence.items_per_head * params.heads;
+    sequence.end_job = jobs;
     *next++ = sequence;
   });
 }

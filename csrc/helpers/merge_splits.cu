@@ -45,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads, 4)
   const int row = element >> (__ffs(params.head_dim) - 1);
   const int split_item = params.item_rows.divide(row);
   const int item_row = row - split_item * schedule.item_rows;
-  const Item item = locate_item(schedule, schedule.whole_entries + split_item);
+  const Item item = locate_item(schedule, schedule.whole_jobs + split_item);
   const Pieces pieces(params, split_item, item_row);
 
   ptx::follow_previous_kernel();

@@ -12,9 +12,9 @@ __device__ __forceinline__ void zero_tickets(uint64_t address) {
 }
 
 // Whether choose_precision has spent the 8-bit kernel's tickets, so that nothing need be quantised.
-// The address is 0 unless the call is a fork.
-__device__ __forceinline__ bool eight_bits_lost(uint64_t fork_tickets_address) {
-  return fork_tickets_address != 0 && *ptx::global_pointer<const int>(fork_tickets_address) != 0;
+// The address is 0 unless the call is dual.
+__device__ __forceinline__ bool eight_bits_lost(uint64_t dual_tickets_address) {
+  return dual_tickets_address != 0 && *ptx::global_pointer<const int>(dual_tickets_address) != 0;
 }
 
 }  // namespace b200_attn

@@ -38,15 +38,15 @@ double least_paying_density(const Demand& demand, const Workload& workload) {
   const auto kv_len = static_cast<double>(workload.kv_len);
   const double keys =
       static_cast<double>(workload.heads) / static_cast<double>(workload.group) * kv_len;
-  // The helpers count the blocks of Q, K and V in 32 bits.
+  // The helpers count the tiles of Q, K and V in 32 bits.
   if (queries + 2 * keys >= double{kMaxQueryTiles} * kQueryTile / 2) {
     return std::numeric_limits<double>::infinity();
   }
   return (kForEachQuery * queries + kForEachKey * keys + kForTheCall) / (queries * kv_len);
 }
 
-// A fork that comes out exact has made its other launches for nothing. So a masked call gets one
-// only if 8 bits would pay at a density that is usual for its kind of mask.
+// A dual call that comes out exact has made its other launches for nothing. So a masked call gets
+// one only if 8 bits would pay at a density that is usual for its kind of mask.
 double usual_density(const Demand& demand) {
   if (demand.block_rows != 0) {
     return 0.25;
@@ -73,26 +73,26 @@ std::optional<Choice> choose_eight_bits(int arch, const Demand& demand) {
   if (!least_density || !is_masked(demand)) {
     return Choice{eight_bit};
   }
-  return Choice{eight_bit, Fork{default_kernel(arch, demand, Precision::kExact), *least_density}};
+  return Choice{eight_bit, Dual{default_kernel(arch, demand, Precision::kExact), *least_density}};
 }
 
 // How many key tiles the busiest SM takes in turn, with one more for each item's start and end.
 double estimate_steps(const Demand& demand, const Workload& workload, int64_t item_rows) {
-  const int64_t blocks = ceil_div(demand.q_len, item_rows);
-  const int64_t items = workload.heads * blocks;
+  const int64_t items_per_head = ceil_div(demand.q_len, item_rows);
+  const int64_t items = workload.heads * items_per_head;
   const double waves = static_cast<double>(items) / workload.sm_count;
-  const auto steps_of = [&](int64_t block) {
-    const int64_t keys = demand.is_causal_or_packed ? (block + 1) * item_rows : workload.kv_len;
+  const auto steps_of = [&](int64_t place) {
+    const int64_t keys = demand.is_causal_or_packed ? (place + 1) * item_rows : workload.kv_len;
     return static_cast<double>(ceil_div(std::min(keys, workload.kv_len), kKeyTile) + 1);
   };
-  const double longest = steps_of(blocks - 1);
+  const double longest = steps_of(items_per_head - 1);
   if (!demand.is_causal_or_packed) {
     const auto whole_waves = static_cast<double>(ceil_div(items, workload.sm_count));
     return std::min(whole_waves * longest, waves * longest + kSplitCostTiles);
   }
   // Longest first: the first item that has to wait follows one that is at least as long.
   const double first_to_wait =
-      waves > 1 ? 2 * steps_of(blocks - 1 - workload.sm_count / workload.heads) : 0;
+      waves > 1 ? 2 * steps_of(items_per_head - 1 - workload.sm_count / workload.heads) : 0;
   return std::max({longest, first_to_wait, waves * (longest + steps_of(0)) / 2});
 }
 

@@ -28,21 +28,21 @@ struct Demand {
   std::optional<Workload> workload = std::nullopt;
   // A preference too. It is exact for a call whose mask or scale the 8-bit kernels cannot take.
   Precision precision = Precision::kExact;
-  // With it, a pinned call that is masked and gets 8 bits is a fork at this density.
+  // With it, a pinned call that is masked and gets 8 bits is a dual call at this density.
   std::optional<double> least_density = std::nullopt;
 };
 
 // Whether 8 bits pay under a mask depends on how much it keeps, which only the GPU can see without
 // a wait. So such a call has a second attention kernel, and eight_bit/choose_precision.cu picks
 // one.
-struct Fork {
+struct Dual {
   const Kernel* exact = nullptr;  // it has the 8-bit kernel's tiles, so the two share a schedule
   double least_density = 0;       // the share of the tiles from which 8 bits are taken
 };
 
 struct Choice {
-  const Kernel* attention = nullptr;  // of a fork, the 8-bit one
-  std::optional<Fork> fork = std::nullopt;
+  const Kernel* attention = nullptr;  // of a dual call, the 8-bit one
+  std::optional<Dual> dual = std::nullopt;
 };
 
 // How an attn_mask varies.

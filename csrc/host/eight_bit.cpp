@@ -43,10 +43,10 @@ Operand EightBit::Quantised::values(const Setting& setting) const {
                        ceil_div(rows, kKeyTile) * kKeyTile, 1);
 }
 
-EightBit::EightBit(const Setting& setting, const std::optional<Fork>& fork,
+EightBit::EightBit(const Setting& setting, const std::optional<Dual>& dual,
                    const Buffer& kept_tiles, Workspace& workspace)
-    : fork_(fork), kept_tiles_(kept_tiles) {
-  if (fork) {
+    : dual_(dual), kept_tiles_(kept_tiles) {
+  if (dual) {
     exact_tickets_ = workspace.add(1, sizeof(int32_t));
   }
   const Problem& p = setting.problem;
@@ -74,8 +74,8 @@ EightBit::EightBit(const Setting& setting, const std::optional<Fork>& fork,
 
 void EightBit::add_launches(const Setting& setting, const std::optional<Pooled>& pooled,
                             Launches& launches) const {
-  if (fork_) {
-    launches.push_back(choose_precision(setting, *fork_));
+  if (dual_) {
+    launches.push_back(choose_precision(setting, *dual_));
   }
   for (const MarkedKeys& used : used_) {
     launches.push_back(used.mark_keys(setting));
@@ -110,8 +110,8 @@ Pooled EightBit::quantised(const Setting& setting, const Pooled& pooled) const {
 ChannelParams EightBit::channel_params(const Setting& setting) const {
   const Problem& p = setting.problem;
   ChannelParams params;
-  params.k = row_blocks(p, p.operands().k);
-  params.v = row_blocks(p, p.operands().v);
+  params.k = row_tiles(p, p.operands().k);
+  params.v = row_tiles(p, p.operands().v);
   if (!used_.empty()) {
     params.used_in_k = used_.front().bits(setting);
     params.used_in_v = used_.back().bits(setting);
@@ -119,10 +119,10 @@ ChannelParams EightBit::channel_params(const Setting& setting) const {
   params.dtype = p.dtype;
   params.k_heads = to_int32(p.batch * p.k_heads);
   params.run_tiles = to_int32(measured_run_tiles(p, setting.sm_count));
-  params.runs = Divisor(to_int32(ceil_div(params.k.blocks.value, params.run_tiles)));
+  params.runs = Divisor(to_int32(ceil_div(params.k.tiles.value, params.run_tiles)));
   params.ranges_address = setting.address_of(channel_ranges_);
   params.channels_address = setting.address_of(channels_);
-  params.fork_tickets_address = fork_tickets_address(setting);
+  params.dual_tickets_address = dual_tickets_address(setting);
   return params;
 }
 
@@ -133,14 +133,14 @@ Scales EightBit::scales(const Setting& setting, const Quantised& target) const {
           to_int32(setting.problem.k_heads), to_int32(setting.problem.v_heads)};
 }
 
-Launch EightBit::choose_precision(const Setting& setting, const Fork& fork) const {
+Launch EightBit::choose_precision(const Setting& setting, const Dual& dual) const {
   const MaskTiles tiles = indexed_tiles(setting.problem);
-  ForkParams params;
+  DualParams params;
   params.kept_address = setting.address_of(kept_tiles_);
   params.rows = to_int32(tiles.all_rows());
   params.least_tiles =
-      to_int32(std::llround(fork.least_density * static_cast<double>(tiles.count())));
-  params.entries = setting.schedule.entries;
+      to_int32(std::llround(dual.least_density * static_cast<double>(tiles.count())));
+  params.jobs = setting.schedule.jobs;
   params.eight_bit_tickets_address = setting.address_of(setting.tickets);
   params.exact_tickets_address = setting.address_of(exact_tickets_);
   return make_launch(setting.helper("choose_precision"), 1, kRankingThreads, params);
@@ -161,9 +161,9 @@ Launch EightBit::quantise(const Setting& setting, const Operands& inputs, const 
                           const KeyBits& used_in_v, const Quantised& target) const {
   const Problem& p = setting.problem;
   QuantiseParams params;
-  params.q = row_blocks(p, inputs.q);
-  params.k = row_blocks(p, inputs.k);
-  params.v = row_blocks(p, inputs.v);
+  params.q = row_tiles(p, inputs.q);
+  params.k = row_tiles(p, inputs.k);
+  params.v = row_tiles(p, inputs.v);
   params.used_in_k = used_in_k;
   params.used_in_v = used_in_v;
   params.dtype = p.dtype;
@@ -176,10 +176,10 @@ Launch EightBit::quantise(const Setting& setting, const Operands& inputs, const 
   params.q_address = setting.address_of(quantised_q_);
   params.k_address = setting.address_of(target.k);
   params.v_address = setting.address_of(target.v);
-  params.fork_tickets_address = fork_tickets_address(setting);
-  const int64_t blocks = int64_t{params.q.count} + params.k.count + params.v.count;
+  params.dual_tickets_address = dual_tickets_address(setting);
+  const int64_t tiles = int64_t{params.q.count} + params.k.count + params.v.count;
   const int64_t wave = int64_t{quantise_ctas_per_sm(setting.attention->arch)} * setting.sm_count;
-  return make_launch(setting.helper("quantise"), std::min(blocks, wave), kHelperThreads, params);
+  return make_launch(setting.helper("quantise"), std::min(tiles, wave), kHelperThreads, params);
 }
 
 }  // namespace b200_attn::host

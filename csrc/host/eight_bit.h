@@ -1,4 +1,4 @@
-// What comes before an 8-bit kernel alone: a fork's choice, and the operands' passes.
+// What comes before an 8-bit kernel alone: a dual call's choice, and the operands' passes.
 #pragma once
 
 #include <optional>
@@ -14,8 +14,8 @@ namespace b200_attn::host {
 
 class EightBit {
  public:
-  // A fork needs `kept_tiles` of the masks' index.
-  EightBit(const Setting& setting, const std::optional<Fork>& fork, const Buffer& kept_tiles,
+  // A dual call needs `kept_tiles` of the masks' index.
+  EightBit(const Setting& setting, const std::optional<Dual>& dual, const Buffer& kept_tiles,
            Workspace& workspace);
 
   void add_launches(const Setting& setting, const std::optional<Pooled>& pooled,
@@ -25,8 +25,8 @@ class EightBit {
   [[nodiscard]] Operands operands(const Setting& setting) const;
   [[nodiscard]] Pooled quantised(const Setting& setting, const Pooled& pooled) const;
 
-  // The kernel that a fork launches too, or null.
-  [[nodiscard]] const Kernel* exact_kernel() const { return fork_ ? fork_->exact : nullptr; }
+  // The kernel that a dual call launches too, or null.
+  [[nodiscard]] const Kernel* exact_kernel() const { return dual_ ? dual_->exact : nullptr; }
   [[nodiscard]] const Buffer& exact_tickets() const { return exact_tickets_; }
 
  private:
@@ -42,11 +42,11 @@ class EightBit {
     Buffer k, v, k_scales;
   };
 
-  [[nodiscard]] uint64_t fork_tickets_address(const Setting& setting) const {
-    return fork_ ? setting.address_of(setting.tickets) : 0;
+  [[nodiscard]] uint64_t dual_tickets_address(const Setting& setting) const {
+    return dual_ ? setting.address_of(setting.tickets) : 0;
   }
   [[nodiscard]] ChannelParams channel_params(const Setting& setting) const;
-  [[nodiscard]] Launch choose_precision(const Setting& setting, const Fork& fork) const;
+  [[nodiscard]] Launch choose_precision(const Setting& setting, const Dual& dual) const;
   [[nodiscard]] Launch measure_channels(const Setting& setting) const;
   [[nodiscard]] Launch finish_channels(const Setting& setting) const;
   [[nodiscard]] Scales scales(const Setting& setting, const Quantised& target) const;
@@ -54,7 +54,7 @@ class EightBit {
                                 const KeyBits& used_in_k, const KeyBits& used_in_v,
                                 const Quantised& target) const;
 
-  std::optional<Fork> fork_;
+  std::optional<Dual> dual_;
   Buffer kept_tiles_, exact_tickets_;
   Buffer channel_ranges_, channels_, q_scales_, quantised_q_;
   Quantised keys_, pooled_;

@@ -29,14 +29,14 @@ struct Geometry {
   int group_rows = 0;       // of Q, in one product
   int store_rows = 0;       // of the output, in one TMA store
   int mask_run = 0;         // adjacent mask entries that a thread reads at once
-  int entry_rows = 0;       // of the mask, in one TMA load; 0 if it stages no entries
+  int entry_rows = 0;       // of the mask, in one TMA load; 0 if it buffers no entries
   bool interleaves_keys = false;  // of quantised V: see eight_bit/quantise_values.cuh
 };
 
 struct Kernel {
   int index = 0;          // in kernels()
   int arch = 0;           // compute capability, major * 10 + minor
-  std::string_view name;  // of the cubin's one entry
+  std::string_view name;  // of the cubin's one kernel
   std::string_view cubin;
   std::optional<Features> features;  // absent for a helper
   Geometry geometry;                 // zeros for a helper

@@ -94,7 +94,7 @@ void Gpu::launch(Launch& launch, CUstream stream) {
   std::array<CUlaunchAttribute, 2> attributes{};
   CUlaunchConfig config{};
   config.gridDimX = launch.grid;
-  config.blockDimX = launch.block;
+  config.blockDimX = launch.threads;
   config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
   config.sharedMemBytes = launch.kernel->geometry.shared_bytes;
   config.hStream = stream;

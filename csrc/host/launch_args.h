@@ -28,19 +28,19 @@ struct TensorMapArgs {
 // end of the one before.
 struct Launch {
   const Kernel* kernel = nullptr;
-  uint32_t grid = 0;   // CTAs, along x
-  uint32_t block = 0;  // threads, along x
+  uint32_t grid = 0;     // CTAs, along x
+  uint32_t threads = 0;  // along x
   uint32_t cluster = 1;
   std::vector<std::byte> params;  // the kernel's only parameter, with its tensor maps left zero
   std::vector<TensorMapArgs> tensor_maps;
 };
 
 template <class Params>
-Launch make_launch(const Kernel& kernel, int64_t grid, int block, const Params& params) {
+Launch make_launch(const Kernel& kernel, int64_t grid, int threads, const Params& params) {
   Launch launch;
   launch.kernel = &kernel;
   launch.grid = static_cast<uint32_t>(grid);
-  launch.block = block;
+  launch.threads = threads;
   launch.params.resize(sizeof(Params));
   std::memcpy(launch.params.data(), &params, sizeof(Params));
   return launch;

@@ -8,9 +8,9 @@ namespace b200_attn::host {
 namespace {
 
 // Of Q and K together.
-int64_t all_row_blocks(const Problem& problem) {
-  return problem.batch * (problem.q_heads * ceil_div(problem.q_len, RowBlocks::kBlockRows) +
-                          problem.k_heads * ceil_div(problem.kv_len, RowBlocks::kBlockRows));
+int64_t all_row_tiles(const Problem& problem) {
+  return problem.batch * (problem.q_heads * ceil_div(problem.q_len, RowTiles::kRows) +
+                          problem.k_heads * ceil_div(problem.kv_len, RowTiles::kRows));
 }
 
 // Whether the call looks for tiles of finite padding to leave out: see masks/padding.cuh.
@@ -19,11 +19,11 @@ int64_t all_row_blocks(const Problem& problem) {
 bool may_leave_out_padding(const Problem& problem) {
   return problem.has_attn_mask() && problem.mask.type != MaskType::kBool &&
          problem.kv_len > kKeyTile && problem.q_len > kQueryTile && !problem.diagonal &&
-         problem.block_mask.address == 0 && all_row_blocks(problem) <= kMaxQueryTiles;
+         problem.block_mask.address == 0 && all_row_tiles(problem) <= kMaxQueryTiles;
 }
 
 int64_t bounding_ctas(const Problem& problem, int sm_count) {
-  return std::min(all_row_blocks(problem), int64_t{kBoundCtasPerSm} * sm_count);
+  return std::min(all_row_tiles(problem), int64_t{kBoundCtasPerSm} * sm_count);
 }
 
 bool mask_is_aligned(const MaskView& mask, int run) {
@@ -65,7 +65,7 @@ Masks::Masks(const Setting& setting, bool counts_tiles, Workspace& workspace) {
     norms_ = workspace.add(bounding_ctas(setting.problem, setting.sm_count), sizeof(SquaredNorms));
   }
   if (ordering_pays(setting.problem, setting.schedule)) {
-    order_ = workspace.add(setting.schedule.entries, sizeof(int32_t));
+    order_ = workspace.add(setting.schedule.jobs, sizeof(int32_t));
   }
 }
 
@@ -82,7 +82,7 @@ void Masks::add_launches(const Setting& setting, Launches& launches) const {
     launches.push_back(index_tiles(setting));
   }
   if (order_) {
-    launches.push_back(order_entries(setting));
+    launches.push_back(order_jobs(setting));
   }
 }
 
@@ -130,8 +130,8 @@ Launch Masks::classify_mask_tiles(const Setting& setting) const {
 Launch Masks::bound_scores(const Setting& setting) const {
   const Problem& p = setting.problem;
   BoundParams params;
-  params.q = row_blocks(p, p.operands().q);
-  params.k = row_blocks(p, p.operands().k);
+  params.q = row_tiles(p, p.operands().q);
+  params.k = row_tiles(p, p.operands().k);
   params.dtype = p.dtype;
   params.head_dim = to_int32(p.head_dim);
   params.states_address = setting.address_of(tile_states_);
@@ -165,13 +165,13 @@ Launch Masks::index_tiles(const Setting& setting) const {
   return make_launch(setting.helper("index_tiles"), ctas, kHelperThreads, params);
 }
 
-Launch Masks::order_entries(const Setting& setting) const {
+Launch Masks::order_jobs(const Setting& setting) const {
   const OrderParams params{setting.schedule, tile_index(setting),
                            sparse_ ? sparse_->lists(setting) : BlockLists{},
                            setting.address_of(order_)};
-  // An entry may have two pieces, and may rank as if it were twice as long as a typical one.
+  // A job may have two pieces, and may rank as if it were twice as long as a typical one.
   const int64_t most_tiles = int64_t{4} * setting.schedule.key_tiles.value;
-  return make_launch(setting.helper("order_entries"), octaves_up_to(most_tiles), kRankingThreads,
+  return make_launch(setting.helper("order_jobs"), octaves_up_to(most_tiles), kRankingThreads,
                      params);
 }
 

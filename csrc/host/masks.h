@@ -30,7 +30,7 @@ class Masks {
   [[nodiscard]] Launch classify_mask_tiles(const Setting& setting) const;
   [[nodiscard]] Launch bound_scores(const Setting& setting) const;
   [[nodiscard]] Launch index_tiles(const Setting& setting) const;
-  [[nodiscard]] Launch order_entries(const Setting& setting) const;
+  [[nodiscard]] Launch order_jobs(const Setting& setting) const;
 
   Buffer tile_states_, norms_, tile_index_, kept_tiles_, order_;
   std::optional<Sparse> sparse_;  // in place of the index

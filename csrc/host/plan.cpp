@@ -109,18 +109,18 @@ Plan make_plan(const Problem& problem, const Choice& choice, int sm_count) {
   setting = {problem, choice.attention, sm_count, cluster_size,
              make_schedule(problem, workers, cluster_size * geometry.cta_rows,
                            /*may_split=*/!choice.attention->is_sparse())};
-  if (setting.schedule.entries > setting.schedule.workers || choice.fork) {
+  if (setting.schedule.jobs > setting.schedule.workers || choice.dual) {
     setting.tickets = plan.workspace.add(1, sizeof(int32_t));
   }
   if (problem.is_masked()) {
-    plan.masks.emplace(setting, choice.fork.has_value(), plan.workspace);
+    plan.masks.emplace(setting, choice.dual.has_value(), plan.workspace);
   }
   if (problem.packing) {
     plan.packed.emplace(setting, plan.workspace);
   }
   if (choice.attention->is_eight_bit()) {
     const Buffer kept_tiles = plan.masks ? plan.masks->kept_tiles() : std::nullopt;
-    plan.eight_bit.emplace(setting, choice.fork, kept_tiles, plan.workspace);
+    plan.eight_bit.emplace(setting, choice.dual, kept_tiles, plan.workspace);
   }
   if (setting.schedule.split_items > 0) {
     plan.splits.emplace(setting, plan.workspace);

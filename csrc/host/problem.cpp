@@ -47,16 +47,16 @@ Operand dense_operand(uint64_t address, int64_t heads, int64_t rows, int element
       {address, heads * rows * kHeadDim, rows * kHeadDim, kHeadDim}, heads, rows, element_bytes};
 }
 
-RowBlocks row_blocks(const Problem& problem, const Operand& tensor) {
+RowTiles row_tiles(const Problem& problem, const Operand& tensor) {
   const auto& [view, heads, rows, element_bytes] = tensor;
-  const int64_t blocks = ceil_div(rows, RowBlocks::kBlockRows);
+  const int64_t tiles = ceil_div(rows, RowTiles::kRows);
   return {view.address,
           view.batch_stride,
           view.head_stride,
           view.row_stride,
           to_int32(rows),
-          to_int32(problem.batch * heads * blocks),
-          Divisor(to_int32(std::max<int64_t>(blocks, 1))),
+          to_int32(problem.batch * heads * tiles),
+          Divisor(to_int32(std::max<int64_t>(tiles, 1))),
           Divisor(to_int32(heads))};
 }
 

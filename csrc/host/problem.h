@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "helpers/params.h"
-#include "helpers/row_blocks.h"
+#include "helpers/row_tiles.h"
 #include "params.h"
 
 namespace b200_attn::host {
@@ -117,7 +117,7 @@ struct MaskTiles {
 MaskTiles attn_mask_tiles(const Problem& problem);
 MaskTiles indexed_tiles(const Problem& problem);  // of attn_mask and block_mask together
 
-RowBlocks row_blocks(const Problem& problem, const Operand& tensor);
+RowTiles row_tiles(const Problem& problem, const Operand& tensor);
 LseView lse_view(const Problem& problem);
 
 // Whether TMA can address the view in place. The stride of a dimension of size 1 is ignored.

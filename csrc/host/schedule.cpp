@@ -32,14 +32,14 @@ Edge edge_of(const Problem& problem) {
 }
 
 void list_longest_first(Schedule& s, int64_t heads) {
-  const int64_t blocks = s.blocks.value;
+  const int64_t items_per_head = s.items_per_head.value;
   const int64_t pairs =
-      (heads - std::min(heads, ceil_div(int64_t{kSortedWaves} * s.workers, blocks))) / 2;
+      (heads - std::min(heads, ceil_div(int64_t{kSortedWaves} * s.workers, items_per_head))) / 2;
   s.is_longest_first = 1;
   s.paired_heads = to_int32(2 * pairs);
-  s.paired_entries = to_int32(pairs * blocks);
+  s.paired_jobs = to_int32(pairs * items_per_head);
   s.sorted_heads = Divisor(to_int32(heads - 2 * pairs));
-  s.entries = to_int32((heads - pairs) * blocks);
+  s.jobs = to_int32((heads - pairs) * items_per_head);
 }
 
 void list_evenly(Schedule& s, int64_t items, bool is_block_sparse, bool may_split) {
@@ -52,17 +52,17 @@ void list_evenly(Schedule& s, int64_t items, bool is_block_sparse, bool may_spli
   // Block-sparse items are short and unequal, so after a few waves there is no last one to fill.
   const bool has_last_wave = !is_block_sparse || items < int64_t{kSortedWaves} * s.workers;
 
-  s.entries = s.whole_entries = to_int32(items);
+  s.jobs = s.whole_jobs = to_int32(items);
   if (may_split && left_over > 0 && fits && has_last_wave && saving >= kSplitCostTiles) {
-    s.whole_entries = to_int32(items - left_over);
+    s.whole_jobs = to_int32(items - left_over);
     s.split_items = to_int32(left_over);
     s.split_share = to_int32(share);
-    s.entries = to_int32(s.whole_entries + ceil_div(left_over * key_tiles, share));
+    s.jobs = to_int32(s.whole_jobs + ceil_div(left_over * key_tiles, share));
   }
 }
 
 // Each sequence may end in a part of an item.
-int32_t packed_entries_bound(const Problem& problem, int64_t item_rows) {
+int32_t packed_jobs_bound(const Problem& problem, int64_t item_rows) {
   return to_int32((problem.q_len / item_rows + listed_sequences(problem)) * problem.q_heads);
 }
 
@@ -101,31 +101,30 @@ Schedule make_schedule(const Problem& problem, int workers, int item_rows, bool 
   s.item_rows = item_rows;
   s.edge = edge_of(problem);
   s.key_tiles = Divisor(to_int32(ceil_div(problem.kv_len, kKeyTile)));
-  s.blocks = Divisor(to_int32(ceil_div(problem.q_len, item_rows)));
+  s.items_per_head = Divisor(to_int32(ceil_div(problem.q_len, item_rows)));
   s.heads = Divisor(to_int32(problem.q_heads));
   const int64_t heads = problem.batch * problem.q_heads;
   if (problem.packing) {
-    s.entries = packed_entries_bound(problem, item_rows);
+    s.jobs = packed_jobs_bound(problem, item_rows);
   } else if (is_steep(problem)) {
     list_longest_first(s, heads);
   } else {
-    list_evenly(s, heads * s.blocks.value, problem.block_mask.address != 0, may_split);
+    list_evenly(s, heads * s.items_per_head.value, problem.block_mask.address != 0, may_split);
   }
-  s.workers = std::min(s.workers, s.entries);
+  s.workers = std::min(s.workers, s.jobs);
   return s;
 }
 
 bool ordering_pays(const Problem& problem, const Schedule& schedule) {
   // Ordering takes about as long as a few key tiles, and gains at most the longest item.
   constexpr int64_t kMinKeyTiles = 16;
-  // With so many entries for each worker and key tile, one late long item no longer shows.
-  constexpr int64_t kEntriesToHideALongOne = 16;
-  constexpr int64_t kMaxEntries = int64_t{1} << 20;  // which bounds the list's memory
+  // With so many jobs for each worker and key tile, one late long item no longer shows.
+  constexpr int64_t kJobsToHideALongOne = 16;
+  constexpr int64_t kMaxJobs = int64_t{1} << 20;  // which bounds the list's memory
   const int64_t key_tiles = schedule.key_tiles.value;
   return problem.is_masked() && indexed_tiles(problem).all_rows() > 1 &&
-         key_tiles >= kMinKeyTiles && schedule.entries > schedule.workers &&
-         schedule.entries <=
-             std::min(kMaxEntries, kEntriesToHideALongOne * schedule.workers * key_tiles);
+         key_tiles >= kMinKeyTiles && schedule.jobs > schedule.workers &&
+         schedule.jobs <= std::min(kMaxJobs, kJobsToHideALongOne * schedule.workers * key_tiles);
 }
 
 }  // namespace b200_attn::host

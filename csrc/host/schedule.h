@@ -1,4 +1,4 @@
-// Chooses how a problem's work is cut into entries. common/entries.cuh follows the result on the
+// Chooses how a problem's work is cut into jobs. common/jobs.cuh follows the result on the
 // GPU.
 #pragma once
 
@@ -21,7 +21,7 @@ int choose_cluster_size(const Problem& problem, const Geometry& geometry, int sm
 // `workers` is how many may run at once, each on `item_rows` query rows at a time.
 Schedule make_schedule(const Problem& problem, int workers, int item_rows, bool may_split);
 
-// Whether it pays to have order_entries put the entries that the masks leave most of first.
+// Whether it pays to have order_jobs put the jobs that the masks leave most of first.
 bool ordering_pays(const Problem& problem, const Schedule& schedule);
 
 }  // namespace b200_attn::host

@@ -32,7 +32,7 @@ void Router::add_launches(const Setting& setting, const KeyBits& key_bits,
   const BlockMeans means{setting.address_of(q_means_), setting.address_of(k_means_),
                          setting.address_of(v_means_), p.dtype, to_int32(blocks_of(p))};
   const auto& [q, k, v] = p.operands();
-  const PoolParams pool{row_blocks(p, q), row_blocks(p, k), row_blocks(p, v), key_bits, means};
+  const PoolParams pool{row_tiles(p, q), row_tiles(p, k), row_tiles(p, v), key_bits, means};
   const int64_t warps = kHalves * (int64_t{pool.q.count} + pool.k.count + pool.v.count);
   launches.push_back(make_launch(setting.helper("pool_blocks"),
                                  ceil_div(warps, kHelperThreads / kWarpSize), kHelperThreads,
@@ -58,7 +58,7 @@ void Router::add_launches(const Setting& setting, const KeyBits& key_bits,
   launches.push_back(
       make_launch(setting.helper("measure_blocks"), p.batch * p.k_heads, kSpreadThreads, route));
   launches.push_back(make_launch(setting.helper("route_blocks"),
-                                 p.batch * p.q_heads * route.ctas.value, kHelperThreads, route));
+                                 p.batch * p.q_heads * route.ctas.value, kRouteThreads, route));
 }
 
 }  // namespace b200_attn::host

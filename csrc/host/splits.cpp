@@ -5,7 +5,7 @@
 namespace b200_attn::host {
 
 Splits::Splits(const Setting& setting, Workspace& workspace) {
-  const int64_t shares = setting.schedule.entries - setting.schedule.whole_entries;
+  const int64_t shares = setting.schedule.jobs - setting.schedule.whole_jobs;
   const int64_t rows = 2 * shares * setting.schedule.item_rows;
   out_ = workspace.add(rows * setting.problem.head_dim, sizeof(float));
   stats_ = workspace.add(rows, 2 * sizeof(float));

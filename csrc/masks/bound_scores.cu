@@ -1,6 +1,6 @@
 // Finds the largest norm of a row of Q and of K, which bound every score. index_tiles needs that
 // only to leave out padded tiles, so where attn_mask has none, this reads neither.
-#include "helpers/row_blocks.cuh"
+#include "helpers/row_tiles.cuh"
 #include "masks/params.h"
 #include "ptx/math.cuh"
 #include "ptx/sync.cuh"
@@ -50,10 +50,10 @@ __device__ __forceinline__ float sum_of_squares(uint4 chunk) {
 // Eight adjacent lanes share a row, of which they read 128 bytes at a time. The result is the
 // largest over this thread's rows.
 template <DataType kType>
-__device__ __forceinline__ float largest_in_block(const RowBlock& block, int head_dim) {
+__device__ __forceinline__ float largest_in_tile(const RowTile& tile, int head_dim) {
   constexpr int kRowLanes = 8;
   constexpr int kRowStep = kHelperThreads / kRowLanes;
-  constexpr int kRows = RowBlocks::kBlockRows / kRowStep;
+  constexpr int kRows = RowTiles::kRows / kRowStep;
   const int thread = static_cast<int>(threadIdx.x);
   float sums[kRows] = {};
 #pragma unroll 1
@@ -61,7 +61,7 @@ __device__ __forceinline__ float largest_in_block(const RowBlock& block, int hea
        chunk += kRowLanes) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      sums[i] += sum_of_squares<kType>(block.row<uint4>(thread / kRowLanes + i * kRowStep)[chunk]);
+      sums[i] += sum_of_squares<kType>(tile.row<uint4>(thread / kRowLanes + i * kRowStep)[chunk]);
     }
   }
   float largest = 0.0F;
@@ -86,14 +86,14 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads, kBoundCtasPerSm)
 
   SquaredNorms norms{0.0F, 0.0F};
 #pragma unroll 1
-  for (int block = static_cast<int>(blockIdx.x); block < params.q.count + params.k.count;
-       block += static_cast<int>(gridDim.x)) {
-    const bool is_query = block < params.q.count;
-    const RowBlock rows =
-        RowBlock::at(is_query ? params.q : params.k, is_query ? block : block - params.q.count);
+  for (int tile = static_cast<int>(blockIdx.x); tile < params.q.count + params.k.count;
+       tile += static_cast<int>(gridDim.x)) {
+    const bool is_query = tile < params.q.count;
+    const RowTile rows =
+        RowTile::at(is_query ? params.q : params.k, is_query ? tile : tile - params.q.count);
     const float largest = params.dtype == DataType::kBf16
-                              ? largest_in_block<DataType::kBf16>(rows, params.head_dim)
-                              : largest_in_block<DataType::kFp16>(rows, params.head_dim);
+                              ? largest_in_tile<DataType::kBf16>(rows, params.head_dim)
+                              : largest_in_tile<DataType::kFp16>(rows, params.head_dim);
     norms.query = fmaxf(norms.query, is_query ? largest : 0.0F);
     norms.key = fmaxf(norms.key, is_query ? 0.0F : largest);
   }

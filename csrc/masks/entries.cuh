@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "common/entries.cuh"
+#include "common/jobs.cuh"
 #include "params.h"
 #include "ptx/math.cuh"
 #include "ptx/tma.cuh"

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "common/work.h"
-#include "helpers/row_blocks.h"
+#include "helpers/row_tiles.h"
 #include "masks/views.h"
 #include "sparse/views.h"
 
@@ -28,7 +28,7 @@ struct alignas(8) SquaredNorms {
 };
 
 struct BoundParams {
-  RowBlocks q, k;
+  RowTiles q, k;
   DataType dtype = DataType::kBf16;
   int32_t head_dim = 0;
   uint64_t states_address = 0;  // aligned to 16 bytes
@@ -52,7 +52,7 @@ struct IndexParams {
   BlockMaskView block_mask;
   TileIndex index;
   uint64_t tickets_address = 0;
-  uint64_t kept_address = 0;  // for a fork: an int32 for each row, the tiles that it keeps
+  uint64_t kept_address = 0;  // for a dual call: an int32 for each row, the tiles that it keeps
   int32_t rows = 0;           // of the index
   int32_t key_tiles = 0;
   Divisor query_tiles, heads;  // distinct ones

@@ -18,7 +18,7 @@ class EntryAdder : DirectEntries<Config> {
   using Base::Base;
 
   __device__ __forceinline__ void load(Scores& s, ScoreLoader& loader) const {
-    // A kernel that stages entries takes aligned halves that way, and needs no fetch for them.
+    // A kernel that buffers entries takes aligned halves that way, and needs no fetch for them.
     constexpr bool kFetchesHalves = Config::kEntrySlots == 0;
     const MaskType type = params_.mask.type;
     const bool can_fetch = kFetchesHalves || type == MaskType::kBool || type == MaskType::kFp32;

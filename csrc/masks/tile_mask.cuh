@@ -3,9 +3,9 @@
 #pragma once
 
 #include "common/edge.cuh"
-#include "common/entries.cuh"
+#include "common/jobs.cuh"
 #include "common/tile_walk.cuh"
-#include "masks/staged_entries.cuh"
+#include "masks/buffered_entries.cuh"
 
 namespace b200_attn {
 
@@ -32,7 +32,7 @@ class TileMask : public TileEdge<Config> {
 
   // Whether the tile needs attn_mask's entries, and has to read them from global memory.
   __device__ __forceinline__ bool has_direct_entries() const {
-    return has_entries() && !entries_are_staged();
+    return has_entries() && !entries_are_buffered();
   }
 
   // Whether the masks and the edge leave every score as the tensor cores gave it.
@@ -43,15 +43,15 @@ class TileMask : public TileEdge<Config> {
   // Returns the positive scale that still has to be applied to the scores. EntryAdder is the
   // family's way with direct entries.
   template <class EntryAdder>
-  __device__ __forceinline__ LogScale apply(Values& s, EntryReader<Config>& staged) const {
-    const bool is_staged = has_entries() && entries_are_staged();
-    const bool entries_scale = is_staged ? params_.mask.type != MaskType::kBool : has_entries();
+  __device__ __forceinline__ LogScale apply(Values& s, EntryReader<Config>& buffered) const {
+    const bool is_buffered = has_entries() && entries_are_buffered();
+    const bool entries_scale = is_buffered ? params_.mask.type != MaskType::kBool : has_entries();
     if (!entries_scale && params_.scales_first != 0) {
 #pragma unroll
       for (int i = 0; i < Layout::kValues; ++i) s[i] *= params_.log_scale.base_e;
     }
-    if (is_staged) {
-      staged.apply(params_, s, warp_row_);
+    if (is_buffered) {
+      buffered.apply(params_, s, warp_row_);
     } else if (has_entries()) {
       EntryAdder(params_, item_, *this).apply(s);
     }
@@ -60,13 +60,13 @@ class TileMask : public TileEdge<Config> {
   }
 
   // apply(), where attn_mask can only be a row of bools, and the scale is positive.
-  __device__ __forceinline__ void drop_keys(Values& s, EntryReader<Config>& staged) const {
-    if (has_entries()) staged.apply(params_, s, warp_row_);
+  __device__ __forceinline__ void drop_keys(Values& s, EntryReader<Config>& buffered) const {
+    if (has_entries()) buffered.apply(params_, s, warp_row_);
     apply_edge(s);
   }
 
  private:
-  __device__ __forceinline__ bool entries_are_staged() const {
+  __device__ __forceinline__ bool entries_are_buffered() const {
     return Config::kEntrySlots > 0 && params_.entry_route != EntryRoute::kDirect;
   }
 

@@ -73,7 +73,7 @@ struct Config : Variant, Shape {
   // PV starts once this many of a tile's keys have their P.
   static constexpr int kEarlyKeys = Variant::kIsEightBit ? 64 : 96;
 
-  // For each stage: see staged_entries.cuh. 16-bit operands at head size 128 leave no room.
+  // For each stage: see buffered_entries.cuh. 16-bit operands at head size 128 leave no room.
   static constexpr int kEntrySlots =
       Variant::kMasking == Masking::kMasked && Variant::kKeyRowBytes == 128 ? 1 : 0;
   static constexpr int kEntryRows = Variant::kIsEightBit ? 8 : kGroupRows;

@@ -4,7 +4,7 @@
 #include "common/pipeline.cuh"
 #include "common/tiles.cuh"
 #include "common/work_queue.cuh"
-#include "masks/staged_entries.cuh"
+#include "masks/buffered_entries.cuh"
 #include "ptx/tcgen05.cuh"
 #include "sm100/config.h"
 #include "sm100/stage_walk.cuh"

@@ -49,10 +49,11 @@ struct Shape {
   static constexpr int kThreads = (kGroups + 1) * kWarpgroupSize;
 
   // The warpgroups may share out the registers that the CTA starts with.
-  static constexpr int kEntryRegisters = 65536 / kThreads / 8 * 8;
+  static constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
   static constexpr int kConsumerRegisters = kGroups == 2 ? 240 : 160;
   static constexpr int kLoaderRegisters = kGroups == 2 ? 24 : 32;
-  static_assert(kGroups * kConsumerRegisters + kLoaderRegisters <= (kGroups + 1) * kEntryRegisters);
+  static_assert(kGroups * kConsumerRegisters + kLoaderRegisters <=
+                (kGroups + 1) * kLaunchRegisters);
 };
 
 template <class Variant>
@@ -82,7 +83,7 @@ struct Config : Variant,
   static constexpr int kSlotRows = kKeyTile + (kGathers ? 2 : 1) * kConstantRows;
   static constexpr int kValueHalfBytes = (kBlockUnit + kConstantRows) * kPanelRowBytes;
 
-  // For each warpgroup: see staged_entries.cuh.
+  // For each warpgroup: see buffered_entries.cuh.
   static constexpr int kEntrySlots = kMasked && !kGathers ? 256 / Variant::kKeyRowBytes : 0;
   static constexpr int kEntryRows = Variant::kIsEightBit ? 8 : Config::kGroupRows;
 

@@ -5,7 +5,7 @@
 #include "common/tile_walk.cuh"
 #include "common/tiles.cuh"
 #include "common/work_queue.cuh"
-#include "masks/staged_entries.cuh"
+#include "masks/buffered_entries.cuh"
 #include "sm90/config.h"
 #include "sparse/sm90_ring.cuh"
 

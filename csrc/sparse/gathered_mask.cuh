@@ -44,7 +44,7 @@ class GatheredMask {
 
   // Returns the positive scale that still has to be applied to the scores.
   template <class EntryAdder>
-  __device__ __forceinline__ LogScale apply(Values& s, EntryReader<Config>& /*staged*/) const {
+  __device__ __forceinline__ LogScale apply(Values& s, EntryReader<Config>& /*buffered*/) const {
     const bool is_scaled = has_direct_entries() || params_.scales_first != 0;
     if (has_direct_entries()) {
 #pragma unroll

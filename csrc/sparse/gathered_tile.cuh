@@ -1,7 +1,7 @@
 // All that one half of a query tile's rows needs to know of a tile of its list.
 #pragma once
 
-#include "common/entries.cuh"
+#include "common/jobs.cuh"
 #include "masks/key_bits.cuh"
 #include "params.h"
 

@@ -1,7 +1,7 @@
 // Reads one list of BlockLists, and loads its tiles.
 #pragma once
 
-#include "common/entries.cuh"
+#include "common/jobs.cuh"
 #include "params.h"
 #include "ptx/sync.cuh"
 #include "ptx/tma.cuh"

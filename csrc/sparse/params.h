@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "common/work.h"
-#include "helpers/row_blocks.h"
+#include "helpers/row_tiles.h"
 #include "sparse/views.h"
 
 namespace b200_attn {
@@ -38,7 +38,7 @@ struct BlockMeans {
 };
 
 struct PoolParams {
-  RowBlocks q, k, v;
+  RowTiles q, k, v;
   KeyBits key_bits;
   BlockMeans means;
 };
@@ -49,6 +49,7 @@ struct alignas(8) Spread {
 };
 
 inline constexpr int kSpreadThreads = 1024;
+inline constexpr int kRouteThreads = 128;
 inline constexpr int kRoutedRows = 16;  // blocks of queries for each CTA of route_blocks
 
 // For measure_blocks and route_blocks.

@@ -1,6 +1,6 @@
 // Sol-Attn's first pass: the BlockMeans of Q, K and V, with a warp for each block. A masked key
 // enters no mean, and a block with no key gets zeros.
-#include "helpers/row_blocks.cuh"
+#include "helpers/row_tiles.cuh"
 #include "masks/key_bits.cuh"
 #include "ptx/math.cuh"
 #include "sparse/params.h"
@@ -16,7 +16,7 @@ static_assert(kRowStep == 2 && kRowStep * kLoadsInFlight == 32, "a round takes o
 
 // Of this lane's channels, over the marked ones of the 64 rows from `first_row` on.
 template <DataType kType>
-__device__ __forceinline__ void find_means(float (&means)[kOwnChannels], const RowBlock& tile,
+__device__ __forceinline__ void find_means(float (&means)[kOwnChannels], const RowTile& tile,
                                            int first_row, const KeyBits& key_bits, int length) {
   const int own_row = ptx::lane_index() / kRowLanes;
   int count = 0;
@@ -50,9 +50,9 @@ template <DataType kType>
 __device__ __forceinline__ void pool(const PoolParams& params, int index, int half) {
   const bool is_query = index < params.q.count;
   const bool is_value = index >= params.q.count + params.k.count;
-  const RowBlocks& tensor = is_query ? params.q : (is_value ? params.v : params.k);
+  const RowTiles& tensor = is_query ? params.q : (is_value ? params.v : params.k);
   index -= (is_query ? 0 : params.q.count) + (is_value ? params.k.count : 0);
-  const RowBlock tile = RowBlock::at(tensor, index);
+  const RowTile tile = RowTile::at(tensor, index);
   if (index >= tensor.count || !tile.has_row(half * kBlockUnit)) return;
 
   float means[kOwnChannels] = {};

@@ -1,13 +1,13 @@
 // Sol-Attn's router, with the `diag` threshold: writes the call's block mask. docs/sparse.md has
-// the formulas. A CTA takes kRoutedRows blocks of queries, and each thread two blocks of keys at a
+// the formulas. A CTA takes kRoutedRows blocks of queries, and each thread four blocks of keys at a
 // time.
 #include "sparse/means.cuh"
 
 namespace b200_attn {
 namespace {
 
-constexpr int kWarps = kHelperThreads / kWarpSize;
-constexpr int kOwnKeys = 2;
+constexpr int kWarps = kRouteThreads / kWarpSize;
+constexpr int kOwnKeys = 4;
 constexpr int kChunkChannels = KeyMeans::kChunkChannels;
 
 struct Scratch {
@@ -78,7 +78,7 @@ __device__ __forceinline__ bool is_always_kept(const RouteParams& params, int ro
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(kHelperThreads, 2)
+extern "C" __global__ void __launch_bounds__(kRouteThreads, 3)
     route_blocks(const __grid_constant__ RouteParams params) {
   __shared__ Scratch scratch;
   const int count = params.means.blocks;
@@ -102,8 +102,10 @@ extern "C" __global__ void __launch_bounds__(kHelperThreads, 2)
       ptx::global_pointer<uint8_t>(params.mask_address) + (rows_before + first_row) * count;
 #pragma unroll 1
   for (int first = ptx::warp_index() * kOwnKeys * kWarpSize + ptx::lane_index(); first < count;
-       first += kOwnKeys * kHelperThreads) {
-    const int blocks[] = {first, min(first + kWarpSize, count - 1)};
+       first += kOwnKeys * kRouteThreads) {
+    int blocks[kOwnKeys];
+#pragma unroll
+    for (int j = 0; j < kOwnKeys; ++j) blocks[j] = min(first + j * kWarpSize, count - 1);
     float scores[kOwnKeys][kRoutedRows] = {};
     if (params.means.dtype == DataType::kBf16) {
       find_scores<DataType::kBf16>(scores, keys, blocks, scratch);

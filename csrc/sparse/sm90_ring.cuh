@@ -25,9 +25,9 @@ class SkippingPosition {
     return taken;
   }
 
-  __device__ __forceinline__ void skip(uint32_t entries) {
-    count_ += entries;
-    slot_ = min(slot_ + entries, slot_ + entries - kSlots);  // the second wraps if it is negative
+  __device__ __forceinline__ void skip(uint32_t tiles) {
+    count_ += tiles;
+    slot_ = min(slot_ + tiles, slot_ + tiles - kSlots);  // the second wraps if it is negative
   }
 
  private:

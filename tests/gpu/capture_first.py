@@ -8,16 +8,16 @@ from tests.support.oracle import check
 
 if __name__ == "__main__":
     inputs = build("mask_split_hole-bf16_d128")
-    # Asked for 8 bits, this is a fork, and too sparse for them.
+    # Asked for 8 bits, this is a dual call, and too sparse for them.
     diagonal = torch.eye(512, dtype=torch.bool, device="cuda")
     long = normal(1, 2, 65_536, 65_536, block_mask=diagonal).arguments()
     graph = torch.cuda.CUDAGraph()
     with b200_attn.strict(), torch.cuda.graph(graph):
         out, lse = run(inputs)
-        forked = b200_attn.attention(**long, precision="8bit")
+        either = b200_attn.attention(**long, precision="8bit")
     inputs.value.normal_()
     graph.replay()
     check(inputs, out, lse)
     assert any("8bit" in kernel for kernel in b200_attn.stats().kernels)
-    assert_same_bits(forked, b200_attn.attention(**long))
+    assert_same_bits(either, b200_attn.attention(**long))
     print("replayed")

@@ -13,4 +13,4 @@ for helper in $(sed -n 's/^HELPER(.*, *\(.*\))$/\1/p' csrc/variants.def); do
 done
 exec compute-sanitizer --tool memcheck --error-exitcode 1 --padding 256 --print-limit 20 \
   --report-api-errors no "${kernels[@]}" \
-  "${PYTHON:-python}" -m pytest -q -m memcheck tests/gpu/test_{cases,eight_bit,forks,sol}.py "$@"
+  "${PYTHON:-python}" -m pytest -q -m memcheck tests/gpu/test_{cases,eight_bit,duals,sol}.py "$@"

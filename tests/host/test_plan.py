@@ -30,10 +30,10 @@ GPUS = [(90, 114), (90, 132), (100, 148), (103, 160)]  # architecture and SMs
 
 Facts = namedtuple(
     "Facts",
-    "workers entries item_rows key_tile partials stats tile_states norms index tickets order"
+    "workers jobs item_rows key_tile partials stats tile_states norms index tickets order"
     " sequences lists key_bits",
 )
-Piece = namedtuple("Piece", "entry batch head first_row tile_begin tile_end slot")
+Piece = namedtuple("Piece", "job batch head first_row tile_begin tile_end slot")
 
 
 def expanded(*sizes):
@@ -208,7 +208,7 @@ def test_each_helper_runs_if_needed_and_has_room_of_its_own(walk, problem):
     )
     slots = [piece.slot for piece in pieces if piece.slot >= 0]
     assert len(set(slots)) == len(slots)
-    has_tickets, has_index = facts.entries > facts.workers, problem.masked or problem.block_size
+    has_tickets, has_index = facts.jobs > facts.workers, problem.masked or problem.block_size
     may_be_padded = problem.masked and problem.is_additive
     hides_keys = problem.causal != NONE or problem.block_size
     is_bounded = may_be_padded and not hides_keys and min(problem.q_len, problem.kv_len) > 128
@@ -221,7 +221,7 @@ def test_each_helper_runs_if_needed_and_has_room_of_its_own(walk, problem):
         "bound_scores": is_bounded,
         "index_tiles": has_index and not is_sparse,  # either zeroes the tickets too
         "reset_tickets": has_tickets and not has_index,
-        "order_entries": facts.order,
+        "order_jobs": facts.order,
         attention_launch(launches)["kernel"]: True,
         "merge_splits": slots,
     }
@@ -249,7 +249,7 @@ def test_each_helper_runs_if_needed_and_has_room_of_its_own(walk, problem):
         else:
             regions += [(facts.index, rows * ceil_div(key_tiles, 32) * 16)]
     if facts.order:
-        regions += [(facts.order, facts.entries * 4)]
+        regions += [(facts.order, facts.jobs * 4)]
     assert_apart(regions, workspace_bytes)
 
 
@@ -269,10 +269,10 @@ def test_packed_sequences_have_room_and_tickets_for_any_offsets(
     launches, workspace_bytes = problem.plan()
     facts, _ = walk(launches)
     assert [launch["kernel"] for launch in launches[:-1]] == ["list_sequences"]
-    entries = heads * sum(ceil_div(length, facts.item_rows) for length in lengths)
-    assert entries <= facts.entries
+    jobs = heads * sum(ceil_div(length, facts.item_rows) for length in lengths)
+    assert jobs <= facts.jobs
     regions = [(facts.sequences, 24 * len(lengths))]
-    if facts.entries > facts.workers:
+    if facts.jobs > facts.workers:
         regions += [(facts.tickets, 4)]
     assert_apart(regions, workspace_bytes)
 
@@ -325,7 +325,7 @@ def test_masks_of_too_many_tiles_are_beyond_the_limits_and_not_invalid():
 def test_a_block_mask_for_each_head_of_a_video_needs_little_memory(gpu, side):
     launches, workspace_bytes = Problem(gpu, 1, 40, 75600, 75600, block_size=(side, side)).plan()
     assert workspace_bytes <= 128 * 2**20
-    assert "order_entries" in [launch["kernel"] for launch in launches]
+    assert "order_jobs" in [launch["kernel"] for launch in launches]
 
 
 @pytest.mark.parametrize("gpu", GPUS)
@@ -344,7 +344,7 @@ def test_long_work_is_spread_over_the_whole_gpu(walk, gpu, sizes, causal):
     facts, pieces = walk(launches)
     costs = Counter()
     for piece in pieces:
-        costs[piece.entry] += piece.tile_end - piece.tile_begin
+        costs[piece.job] += piece.tile_end - piece.tile_begin
     loads = [0] * facts.workers
     for cost in costs.values():  # the worker that is free first draws the next ticket
         heapq.heapreplace(loads, loads[0] + cost)

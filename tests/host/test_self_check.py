@@ -196,7 +196,7 @@ def test_on_a_whole_gpu_the_probes_choose_their_variant_and_every_helper(b200, a
         features = variant.features
         unused = {"list_sequences", "reset_tickets"}
         if not features.masked:
-            unused = {"classify_mask_tiles", "order_entries", "mark_keys", "choose_precision"}
+            unused = {"classify_mask_tiles", "order_jobs", "mark_keys", "choose_precision"}
             unused |= FOR_THE_INDEX | FOR_LISTS
         elif features.sparse:
             unused |= FOR_THE_INDEX | {"merge_splits"}
@@ -211,7 +211,7 @@ def test_on_a_whole_gpu_the_probes_choose_their_variant_and_every_helper(b200, a
         else:  # it takes no packed sequences, and no mask but one of keys
             unused |= {"list_sequences", "bound_scores"}
             unused |= {"classify_mask_tiles"} if features.sparse else set()
-        # A fork launches the exact kernel too.
+        # A dual call launches the exact kernel too.
         attention = {variant.name, variant.name.replace("_8bit_", "_")}
         assert launched == attention | helpers - unused
 

@@ -1,6 +1,6 @@
 // Reads an attention launch's parameters from standard input, and after them those of
 // classify_mask_tiles and bound_scores, if they run. Prints a line of facts about the launch, then
-// a line for each piece that the kernels' own code finds in its entries.
+// a line for each piece that the kernels' own code finds in its jobs.
 #include <algorithm>
 #include <cinttypes>
 #include <cstdio>
@@ -10,7 +10,7 @@
 using std::max;
 using std::min;
 
-#include "common/entries.cuh"
+#include "common/jobs.cuh"
 #include "masks/params.h"
 
 int main() {
@@ -23,7 +23,7 @@ int main() {
   if (std::fread(&bound, sizeof(bound), 1, stdin) != 1) bound = {};
   const Schedule& schedule = params.schedule;
   const Dealing& dealing = params.dealing;
-  std::printf("%d %d %d %d", schedule.workers, schedule.entries, schedule.item_rows, kKeyTile);
+  std::printf("%d %d %d %d", schedule.workers, schedule.jobs, schedule.item_rows, kKeyTile);
   for (const uint64_t address :
        {params.partials.out_address, params.partials.stats_address, classify.states_address,
         bound.norms_address, params.tile_index.address, dealing.tickets_address,
@@ -32,13 +32,13 @@ int main() {
     std::printf(" %" PRIu64, address);
   }
   std::printf("\n");
-  if (dealing.sequences_address != 0) return 0;  // only the GPU knows their entries
+  if (dealing.sequences_address != 0) return 0;  // only the GPU knows their jobs
 
-  for (int entry = 0; entry < schedule.entries; ++entry) {
+  for (int job = 0; job < schedule.jobs; ++job) {
     for (int index = 0, count = 1; index < count; ++index) {
-      const auto [piece, has_second] = find_piece(schedule, entry, index);
+      const auto [piece, has_second] = find_piece(schedule, job, index);
       if (index == 0 && has_second) count = 2;
-      std::printf("%d %d %d %d %d %d %d\n", entry, piece.batch, piece.head, piece.first_row,
+      std::printf("%d %d %d %d %d %d %d\n", job, piece.batch, piece.head, piece.first_row,
                   piece.first_key / kKeyTile, piece.last_key / kKeyTile + 1, piece.slot);
     }
   }

@@ -45,8 +45,8 @@ TARGETS = [
     attention(90, FP16_64, workloads.mixed_tiles, work.MASK_ENTRIES, "_masked"),
     attention(100, BF16_128, workloads.mixed_tiles, work.MASK_ENTRIES, "_masked"),
     attention(100, BF16_128, workloads.three_masked_items, work.ENTRIES_IN_TMEM, "_masked"),
-    attention(90, BF16_128, workloads.staged_entries, work.ENTRY_RING, "_masked"),
-    attention(100, FP16_64, workloads.staged_entries, work.ENTRY_RING, "_masked"),
+    attention(90, BF16_128, workloads.buffered_entries, work.ENTRY_RING, "_masked"),
+    attention(100, FP16_64, workloads.buffered_entries, work.ENTRY_RING, "_masked"),
     attention(103, FP16_128, workloads.one_peak_in_each_row, arithmetic.LOADED_MAXIMUM),
     # The alternatives.
     attention(90, BF16_128, workloads.three_items, protocol.SINGLE, "_single", item_rows=128),
@@ -65,7 +65,7 @@ TARGETS = [
     Target(90, "mark_keys", workloads.lists_of_each_kind, helpers.MARKS),
     Target(90, "bound_scores", workloads.padded_at_either_end, helpers.BOUND, by_workspace=True),
     Target(90, "index_tiles", workloads.anchors_and_bounds, helpers.PADDING, by_workspace=True),
-    Target(90, "order_entries", workloads.many_unequal_entries, helpers.RANKING, by_workspace=True),
+    Target(90, "order_jobs", workloads.many_unequal_jobs, helpers.RANKING, by_workspace=True),
     CheckingTarget(
         100, "list_sequences", workloads.many_sequences, helpers.RANKING, by_workspace=True
     ),

@@ -92,7 +92,7 @@ def route_runs():
 def test_the_route_of_the_entries(view, form, variant, arch):
     draw = Draw(variant, "cpu")
     mask = _VIEWS[view](encode(draw.coin(70, 3 * TILE), form, draw.dtype))
-    if arch != 90 and variant.head_dim == 128:  # it has no room to stage them
+    if arch != 90 and variant.head_dim == 128:  # it has no room to buffer them
         expected = "direct"
     elif view == "one_row":
         expected = "key row"

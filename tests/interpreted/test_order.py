@@ -1,4 +1,4 @@
-"""The order in which the entries of a masked call are dealt."""
+"""The order in which the jobs of a masked call are dealt."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ _LAST_WAVES = 3 * _WORKERS
 
 
 def order_of(costs):
-    """For a call with an entry for each cost, which keeps that many key tiles."""
+    """For a call with a job for each cost, which keeps that many key tiles."""
     query, key = (
         torch.zeros(1, heads, rows, 64, dtype=torch.bfloat16)
         for heads, rows in ((len(costs), 1), (1, _KEY_TILES * TILE))
@@ -28,9 +28,9 @@ def order_of(costs):
     return call.workspace[order_address - call.workspace.data_ptr() :].view(torch.int32).long()
 
 
-# With the second count, a thread has more entries than it remembers.
+# With the second count, a thread has more jobs than it remembers.
 @pytest.mark.parametrize("count", [600, 17_000])
-def test_ordinary_entries_keep_their_order_between_the_long_and_the_short(count):
+def test_ordinary_jobs_keep_their_order_between_the_long_and_the_short(count):
     generator = torch.Generator().manual_seed(0)
     costs = torch.randint(12, 20, (count,), generator=generator)  # in two octaves
     long, short = torch.tensor([7, count - 5]), torch.tensor([3, 200])

@@ -79,7 +79,7 @@ def test_a_call_is_sparse_unless_its_blocks_hold_whole_items_and_tiles(arch):
 @each_architecture
 def test_unequal_rows_are_put_in_order(arch):
     for case in named("blocks_unequal", "blocks_unequal_256", "blocks_unequal_causal"):
-        assert "order_entries" in [launch.kernel for launch in launches_of(case, arch)], case
+        assert "order_jobs" in [launch.kernel for launch in launches_of(case, arch)], case
 
 
 @each_architecture

@@ -58,9 +58,9 @@ def test_the_self_check_passes_and_reaches_the_rare_paths(monkeypatch, kernel):
     elif masking is table.Masking.NONE:
         assert kernels > {"merge_splits", "list_sequences"}
     elif masking is table.Masking.MASKED:
-        assert kernels > {"merge_splits", "bound_scores", "index_tiles", "order_entries"}
+        assert kernels > {"merge_splits", "bound_scores", "index_tiles", "order_jobs"}
     else:
-        assert kernels > {"classify_mask_tiles", "mark_keys", "list_blocks", "order_entries"}
+        assert kernels > {"classify_mask_tiles", "mark_keys", "list_blocks", "order_jobs"}
         assert ("route_blocks" in kernels) == (features.head_dim == 128)
 
     rescale = next(call for call in calls if call.scale is not None)

@@ -142,7 +142,7 @@ def mixed_tiles(kernel):
     return [Workload(inputs, worker_sms(kernel)) for inputs in calls]
 
 
-def staged_entries(kernel):
+def buffered_entries(kernel):
     """Only the code that they add. Each ring wraps around, within an item and from one to the next.
 
     Hopper has a copy of that code for a worker's first tile, an item's first, and the rest.
@@ -294,14 +294,14 @@ def lists_of_each_kind():
     return [Workload(each, sm_count=9) for each in (keys, bias)]
 
 
-def many_unequal_entries():
-    """More entries than the ranking has threads, and causal ones that have two pieces."""
+def many_unequal_jobs():
+    """More jobs than the ranking has threads, and causal ones that have two pieces."""
     draw, heads = Draw(BF16_64, "cpu"), 600
     inputs = grouped(draw, heads, 1, 1, q_len=1, kv_len=16 * TILE, batch=1)
     many = with_blocks(draw, scattered(heads, share=0.08), inner=lambda draw: inputs)
     square = {"q_len": 16 * TILE, "kv_len": 16 * TILE, "heads": 3, "is_causal": True}
     causal = with_blocks(draw, scattered(3, share=0.2), **square)
-    causal.block_mask[1, -1] = True  # a second piece that makes its entry the costliest
+    causal.block_mask[1, -1] = True  # a second piece that makes its job the costliest
     return [Workload(many, 3), Workload(causal, 1)]
 
 

@@ -96,7 +96,7 @@ TILE_WALK = [
         _TILE_GROUP,
         r"\g<0> mov.b32 \2, 0;",
         CHANGED_BITS,
-        *OUT_OF_STEP,  # with the warp that stages the mixed tiles' entries
+        *OUT_OF_STEP,  # with the warp that buffers the mixed tiles' entries
         required_reasons=0,
         redundant_lines=math.inf,  # the other warps need no tile's kind
     ),

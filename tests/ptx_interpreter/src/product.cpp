@@ -29,22 +29,22 @@ template <int kDepth, uint32_t (*kAdd)(uint32_t, float)>
 void add_sums(uint32_t* d, int d_pitch, const float* a, int a_pitch, int rows, const Panel& b) {
   constexpr int kColumnsAtOnce = 4;
   const int columns = b.size() / kDepth;
-  for (int m = 0; m < rows; m += kBlockRows) {
+  for (int m = 0; m < rows; m += kRows) {
     for (int n = 0; n < columns; n += kColumnsAtOnce) {
-      float sums[kColumnsAtOnce][kBlockRows] = {};
+      float sums[kColumnsAtOnce][kRows] = {};
       for (int k = 0; k < kDepth; ++k) {
         const float* from_a = a + k * a_pitch + m;
 #pragma GCC unroll 4
         for (int i = 0; i < kColumnsAtOnce; ++i) {
           const float from_b = b[k * columns + n + i];
 #pragma omp simd
-          for (int j = 0; j < kBlockRows; ++j) sums[i][j] += from_a[j] * from_b;
+          for (int j = 0; j < kRows; ++j) sums[i][j] += from_a[j] * from_b;
         }
       }
       for (int i = 0; i < kColumnsAtOnce; ++i) {
         uint32_t* totals = d + (n + i) * d_pitch + m;
 #pragma omp simd
-        for (int j = 0; j < kBlockRows; ++j) totals[j] = kAdd(totals[j], sums[i][j]);
+        for (int j = 0; j < kRows; ++j) totals[j] = kAdd(totals[j], sums[i][j]);
       }
     }
   }
@@ -93,23 +93,23 @@ struct Vector {  // of A's rows or B's columns: step k starts at [k * pitch]
   int exponent_pitch;
 };
 
-// For kBlockRows rows of A and one column of B.
+// For kRows rows of A and one column of B.
 void add_column(uint32_t* d, const Vector& a, const Vector& b) {
-  int16_t top[kBlockRows];  // the largest exponent among the products
-  std::fill_n(top, kBlockRows, kExponentOfZero);
+  int16_t top[kRows];  // the largest exponent among the products
+  std::fill_n(top, kRows, kExponentOfZero);
   for (int k = 0; k < kDepth; ++k) {
     const int16_t* from_a = a.exponents + k * a.exponent_pitch;
     const int16_t from_b = b.exponents[k * b.exponent_pitch];
 #pragma omp simd
-    for (int m = 0; m < kBlockRows; ++m) top[m] = std::max<int16_t>(from_a[m] + from_b, +top[m]);
+    for (int m = 0; m < kRows; ++m) top[m] = std::max<int16_t>(from_a[m] + from_b, +top[m]);
   }
 
-  float scale[kBlockRows];  // makes the last kept bit worth 1
-  float unit[kBlockRows];
-  int32_t sum[kBlockRows];
+  float scale[kRows];  // makes the last kept bit worth 1
+  float unit[kRows];
+  int32_t sum[kRows];
   int largest = 0;
 #pragma omp simd reduction(max : largest)
-  for (int m = 0; m < kBlockRows; ++m) {
+  for (int m = 0; m < kRows; ++m) {
     const int exponent = std::max<int>(+top[m], exponent_of(to_float(d[m]), -126));
     largest = std::max(largest, exponent);
     const int in_range = std::min(std::max(exponent, -100), 127);
@@ -121,21 +121,21 @@ void add_column(uint32_t* d, const Vector& a, const Vector& b) {
     const float* from_a = a.values + k * a.pitch;
     const float from_b = b.values[k * b.pitch];
 #pragma omp simd
-    for (int m = 0; m < kBlockRows; ++m) {
+    for (int m = 0; m < kRows; ++m) {
       sum[m] += static_cast<int32_t>(from_a[m] * from_b * scale[m]);
     }
   }
 
-  uint32_t result[kBlockRows];
+  uint32_t result[kRows];
 #pragma omp simd
-  for (int m = 0; m < kBlockRows; ++m) {
+  for (int m = 0; m < kRows; ++m) {
     // An accumulator that is alone may be too small to be scaled.
     const float alone = to_float(d[m] & kKeptBits) + 0.0F;
     const float total = top[m] < -kExponentLimit ? alone : static_cast<float>(sum[m]) * unit[m];
     result[m] = to_bits(total) & kKeptBits;
   }
   // Infinities and NaNs follow the usual rules.
-  for (int m = 0; largest > kExponentLimit && m < kBlockRows; ++m) {
+  for (int m = 0; largest > kExponentLimit && m < kRows; ++m) {
     float total = to_float(d[m]);
     for (int k = 0; k < kDepth; ++k) total += a.values[k * a.pitch + m] * b.values[k * b.pitch];
     if (!std::isfinite(total)) result[m] = to_bits(canonical(total));
@@ -150,15 +150,15 @@ void multiply_add(uint32_t* d, int d_pitch, const float* a, int a_pitch, int row
   const int a_least = subnormal_exponent(types.a);
   const int b_least = subnormal_exponent(types.b);
   for (size_t i = 0; i < b.size(); ++i) b_exponents[i] = exponent_of(b[i], b_least);
-  for (int m = 0; m < rows; m += kBlockRows) {
-    int16_t a_exponents[kDepth * kBlockRows];
+  for (int m = 0; m < rows; m += kRows) {
+    int16_t a_exponents[kDepth * kRows];
     for (int k = 0; k < kDepth; ++k) {
-      for (int i = 0; i < kBlockRows; ++i) {
-        a_exponents[k * kBlockRows + i] = exponent_of(a[k * a_pitch + m + i], a_least);
+      for (int i = 0; i < kRows; ++i) {
+        a_exponents[k * kRows + i] = exponent_of(a[k * a_pitch + m + i], a_least);
       }
     }
     for (int n = 0; n < columns; ++n) {
-      add_column(d + n * d_pitch + m, {a + m, a_pitch, a_exponents, kBlockRows},
+      add_column(d + n * d_pitch + m, {a + m, a_pitch, a_exponents, kRows},
                  {&b[n], columns, &b_exponents[n], columns});
     }
   }

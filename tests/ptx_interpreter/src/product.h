@@ -36,10 +36,10 @@ struct Arithmetic {
   Accumulation accumulation = Accumulation::kFloat;
 };
 
-inline constexpr int kBlockRows = 16;  // that are computed together
+inline constexpr int kRows = 16;  // that are computed together
 
 // d[n * d_pitch + m] += sum over k of a[k * a_pitch + m] * b(n, k), for m < rows. `rows` is a
-// multiple of kBlockRows. `d` holds the bits of floats or integers.
+// multiple of kRows. `d` holds the bits of floats or integers.
 void multiply_add(uint32_t* d, int d_pitch, const float* a, int a_pitch, int rows, const Panel& b,
                   Arithmetic arithmetic);
 

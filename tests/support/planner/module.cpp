@@ -36,7 +36,7 @@ py::dict to_dict(host::Launch launch) {
   }
   const py::bytes params(reinterpret_cast<const char*>(launch.params.data()), launch.params.size());
   return py::dict("kernel"_a = launch.kernel->name, "grid"_a = launch.grid,
-                  "block"_a = launch.block, "cluster"_a = launch.cluster,
+                  "block"_a = launch.threads, "cluster"_a = launch.cluster,
                   "shared_bytes"_a = launch.kernel->geometry.shared_bytes, "params"_a = params,
                   "tensor_maps"_a = maps);
 }

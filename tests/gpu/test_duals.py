@@ -8,7 +8,7 @@ import torch
 
 import b200_attn
 from tests.gpu.test_precision_api import BLOCKS, HEADS, LENGTH, counts, eight_bit
-from tests.support.forks import FORKS, thresholds
+from tests.support.duals import DUALS, thresholds
 from tests.support.gpu import architecture, assert_same_bits, in_several_waves, normal, run_pinned
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("has_eight_bits")]
@@ -19,12 +19,12 @@ SPARSE, DENSE = 0.03, 0.5  # at LENGTH, 8 bits pay from about a tenth
 @pytest.mark.memcheck
 @pytest.mark.parametrize("outcome", ["8bit", "exact"])
 @pytest.mark.parametrize("enlarge", [replace, in_several_waves])
-@pytest.mark.parametrize("case", FORKS, ids=str)
+@pytest.mark.parametrize("case", DUALS, ids=str)
 def test_it_gives_the_bits_of_the_chosen_kernel(case, enlarge, outcome):
     inputs = enlarge(case.build("cuda"))
     density = thresholds(inputs, architecture())[outcome]
-    forked, _ = run_pinned(inputs, precision="8bit", least_density=density)
-    assert_same_bits(forked, run_pinned(inputs, precision=outcome)[0])
+    either, _ = run_pinned(inputs, precision="8bit", least_density=density)
+    assert_same_bits(either, run_pinned(inputs, precision=outcome)[0])
 
 
 def blocks(density):

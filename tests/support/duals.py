@@ -16,7 +16,7 @@ def _long_rows(draw):
     return replace(structured(draw, 140, 70 * TILE), block_mask=kept)
 
 
-FORKS = [
+DUALS = [
     *(
         CASES_BY_NAME[name]
         for name in (

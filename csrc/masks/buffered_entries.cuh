@@ -19,7 +19,7 @@ namespace b200_attn {
 
 inline constexpr int kEntryRings = 2;
 
-// A base of each family's Storage, which takes no room in a kernel that stages nothing.
+// A base of each family's Storage, which takes no room in a kernel that buffers nothing.
 template <class Config, bool kHasSlots = (Config::kEntrySlots > 0)>
 struct EntrySlots {};
 

@@ -1,31 +1,31 @@
-// Reads the caller's Q, K or V, a block of rows at a time.
+// Reads the caller's Q, K or V, a tile of rows at a time.
 #pragma once
 
-#include "helpers/row_blocks.h"
+#include "helpers/row_tiles.h"
 #include "ptx/sync.cuh"
 
 namespace b200_attn {
 
-// One block of RowBlocks.
-class RowBlock {
+// One tile of RowTiles.
+class RowTile {
  public:
   // `flat_head` counts over the batch too.
-  __device__ __forceinline__ RowBlock(const RowBlocks& tensor, int flat_head, int block)
+  __device__ __forceinline__ RowTile(const RowTiles& tensor, int flat_head, int tile)
       : flat_head(flat_head),
         batch(tensor.heads.divide(flat_head)),
         head(flat_head - batch * tensor.heads.value),
-        first_row(block * RowBlocks::kBlockRows),
+        first_row(tile * RowTiles::kRows),
         tensor_(tensor) {}
 
-  // `index` counts the blocks of every head.
-  static __device__ __forceinline__ RowBlock at(const RowBlocks& tensor, int index) {
-    const int flat_head = tensor.blocks.divide(index);
-    return {tensor, flat_head, index - flat_head * tensor.blocks.value};
+  // `index` counts the tiles of every head.
+  static __device__ __forceinline__ RowTile at(const RowTiles& tensor, int index) {
+    const int flat_head = tensor.tiles.divide(index);
+    return {tensor, flat_head, index - flat_head * tensor.tiles.value};
   }
 
   __device__ __forceinline__ bool has_row(int row) const { return first_row + row < tensor_.rows; }
 
-  // A row of the block, as vectors. Rows past the end repeat the last one.
+  // A row of the tile, as vectors. Rows past the end repeat the last one.
   template <class Vector>
   __device__ __forceinline__ const Vector* row(int row) const {
     const int64_t offset = batch * tensor_.batch_stride + head * tensor_.head_stride +
@@ -38,7 +38,7 @@ class RowBlock {
   const int flat_head, batch, head, first_row;
 
  private:
-  const RowBlocks& tensor_;
+  const RowTiles& tensor_;
 };
 
 }  // namespace b200_attn

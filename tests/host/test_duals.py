@@ -1,4 +1,4 @@
-"""Which calls are forks, and what `stats` says of them."""
+"""Which calls are dual, and what `stats` says of them."""
 
 import pytest
 

@@ -15,8 +15,8 @@ from tests.interpreted.faults import eight_bit as faults
 from tests.interpreted.mutation import Target, Workload
 from tests.ptx_interpreter import SCHEDULES
 from tests.support.cases.case import BF16_128, TILE, Draw
+from tests.support.duals import DUALS, thresholds
 from tests.support.eight_bit_cases import structured
-from tests.support.forks import FORKS, thresholds
 from tests.support.interpreter import plan_inputs, run_inputs, run_plan
 from tests.support.plan import plan
 
@@ -31,20 +31,20 @@ def precision_that_worked(counts):
     return "8bit" if "8bit" in worker else "exact"
 
 
-def plan_fork(inputs, outcome, **gpu):
+def plan_dual(inputs, outcome, **gpu):
     density = thresholds(inputs, gpu["arch"])[outcome]
     return plan_inputs(inputs, precision="8bit", least_density=density, **gpu)
 
 
 @each_architecture
 @each_outcome
-@pytest.mark.parametrize("case", FORKS, ids=str)
+@pytest.mark.parametrize("case", DUALS, ids=str)
 def test_only_the_chosen_kernel_works_and_it_gives_its_own_bits(case, outcome, arch, exhaustive):
     inputs, gpu = case.build("cpu"), {"arch": arch, "sm_count": sm_count_for(case)}
     expected = run_inputs(inputs, precision=outcome, **gpu)
-    is_compared = exhaustive or case is FORKS[1]
+    is_compared = exhaustive or case is DUALS[1]
     for schedule in SCHEDULES if is_compared else sampling.one_schedule(case.name, arch, outcome):
-        call, counts = plan_fork(inputs, outcome, **gpu), []
+        call, counts = plan_dual(inputs, outcome, **gpu), []
         run_plan(call, arch=arch, schedule=schedule, seed=seed_of(case.name), counts=counts)
         assert_same_bits((call.out, call.lse), expected)
         assert precision_that_worked(counts) == outcome
@@ -58,7 +58,7 @@ def test_every_row_of_a_long_index_counts(outcome):
     draw = Draw(BF16_128, "cpu")
     inputs = structured(draw, 1, 3 * TILE, heads=(9000, 1, 1))
     inputs = replace(inputs, block_mask=draw.coin(9000, 1, 3), block_size=(64, TILE))
-    call = plan_fork(inputs, outcome, arch=90)
+    call = plan_dual(inputs, outcome, arch=90)
     assert call.launches[1].kernel == "choose_precision"
     run_plan(replace(call, launches=call.launches[:2]), arch=90)
     # The workspace begins with the tickets of the 8-bit kernel, which are spent unless it has won.
@@ -73,7 +73,7 @@ def test_every_row_of_a_long_index_counts(outcome):
         if each.precision == "8bit" and each.masking is not table.Masking.NONE
     ],
 )
-def test_the_self_check_passes_on_each_side_of_a_fork(monkeypatch, index):
+def test_the_self_check_passes_on_each_side_of_a_dual(monkeypatch, index):
     gpu, outcomes = {"arch": table.KERNELS[index].arch, "sm_count": 4}, []
 
     def interpret(*arguments):
@@ -90,7 +90,7 @@ def test_the_self_check_passes_on_each_side_of_a_fork(monkeypatch, index):
     assert outcomes == ["8bit", "exact"]
 
 
-class ForkTarget(Target):
+class DualTarget(Target):
     def gpu(self, workload):
         return {**super().gpu(workload), "precision": "8bit", "least_density": 0.5}
 
@@ -101,7 +101,7 @@ def either_side():
     return [Workload(replace(inputs, attn_mask=mask), sm_count=1) for mask in masks]
 
 
-_TARGET = ForkTarget(100, "choose_precision", either_side, faults.CHOOSE, by_workspace=True)
+_TARGET = DualTarget(100, "choose_precision", either_side, faults.CHOOSE, by_workspace=True)
 
 
 @test_mutants.each_fault_of([_TARGET])

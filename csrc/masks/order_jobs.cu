@@ -1,7 +1,7 @@
-// Lists the entries of a masked call with those that keep the most tiles first.
+// Lists the jobs of a masked call with those that keep the most tiles first.
 #include <climits>
 
-#include "common/entries.cuh"
+#include "common/jobs.cuh"
 #include "helpers/ranking.cuh"
 #include "masks/params.h"
 #include "sparse/list.cuh"
@@ -26,37 +26,37 @@ __device__ __forceinline__ int kept_tiles(const OrderParams& params, const Piece
   return kept_up_to(piece.last_key / kKeyTile) - kept_up_to(piece.first_key / kKeyTile - 1);
 }
 
-__device__ __forceinline__ int tiles_of_entry(const OrderParams& params, int entry) {
-  const FoundPiece first = find_piece(params.schedule, entry, 0);
+__device__ __forceinline__ int tiles_of_job(const OrderParams& params, int job) {
+  const FoundPiece first = find_piece(params.schedule, job, 0);
   int tiles = kept_tiles(params, first.piece);
   if (first.has_second) {
-    tiles += kept_tiles(params, find_piece(params.schedule, entry, 1).piece);
+    tiles += kept_tiles(params, find_piece(params.schedule, job, 1).piece);
   }
   return tiles;
 }
 
-// The mean over one entry for each thread. The whole CTA calls it.
+// The mean over one job for each thread. The whole CTA calls it.
 __device__ __forceinline__ int typical_tiles(const OrderParams& params) {
-  const int sample = static_cast<int>(threadIdx.x) * params.schedule.entries / kRankingThreads;
-  const int tiles = min(tiles_of_entry(params, sample), INT_MAX / kRankingThreads);
+  const int sample = static_cast<int>(threadIdx.x) * params.schedule.jobs / kRankingThreads;
+  const int tiles = min(tiles_of_job(params, sample), INT_MAX / kRankingThreads);
   return scan_cta(tiles, [](int a, int b) { return a + b; }).total / kRankingThreads;
 }
 
-// Entries of an ordinary cost rank as one until the last waves. If they fell into two octaves, each
+// Jobs of an ordinary cost rank as one until the last waves. If they fell into two octaves, each
 // head's K and V would have to come from memory twice.
-__device__ __forceinline__ int rank_of(const OrderParams& params, int entry, int typical) {
-  const int tiles = tiles_of_entry(params, entry);
+__device__ __forceinline__ int rank_of(const OrderParams& params, int job, int typical) {
+  const int tiles = tiles_of_job(params, job);
   const bool is_ordinary = typical / 4 <= tiles && tiles <= 2 * typical;
-  const bool is_late = entry >= params.schedule.entries - kSortedWaves * params.schedule.workers;
+  const bool is_late = job >= params.schedule.jobs - kSortedWaves * params.schedule.workers;
   return octave_of(is_ordinary && !is_late ? 2 * typical : tiles);
 }
 
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(kRankingThreads)
-    order_entries(const __grid_constant__ OrderParams params) {
-  constexpr int kRemembered = 32;  // of a run's entries; any later ones are ranked twice
-  const Run run(params.schedule.entries);
+    order_jobs(const __grid_constant__ OrderParams params) {
+  constexpr int kRemembered = 32;  // of a run's jobs; any later ones are ranked twice
+  const Run run(params.schedule.jobs);
   ptx::follow_previous_kernel();
   const int typical = typical_tiles(params);
 

@@ -7,9 +7,9 @@
 
 namespace b200_attn {
 
-// Q, K or V, as blocks of kBlockRows rows of one head. Strides count elements.
-struct RowBlocks {
-  static constexpr int kBlockRows = 128;
+// Q, K or V, as tiles of kRows rows of one head. Strides count elements.
+struct RowTiles {
+  static constexpr int kRows = 128;
 
   uint64_t address = 0;
   int64_t batch_stride = 0;
@@ -17,7 +17,7 @@ struct RowBlocks {
   int64_t row_stride = 0;
   int32_t rows = 0;
   int32_t count = 0;
-  Divisor blocks, heads;  // per head, and per batch entry
+  Divisor tiles, heads;  // per head, and per sample
 };
 
 }  // namespace b200_attn
