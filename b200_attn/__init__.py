@@ -8,8 +8,9 @@
 
     out = b200_attn.attention(q, k, v)  # or call by call, with SDPA's arguments
 
-Both take `precision="8bit"`, which is faster and less accurate. `b200_attn.integrations` has
-adapters for other libraries, and `python -m b200_attn check` tests the kernels on your GPU.
+Both take `precision="8bit"` and `sparse`, which are faster and less accurate; see `patch`.
+`b200_attn.integrations` has adapters for other libraries, and `python -m b200_attn check` tests the
+kernels on your GPU.
 """
 
 from b200_attn import _compat, integrations, masks  # noqa: F401  (stored files need _compat's names)
@@ -24,6 +25,7 @@ from b200_attn._functional import (
 )
 from b200_attn._patch.claims import Patch, patch, unpatch
 from b200_attn._scope import keep_in_export
+from b200_attn._sol import Sol
 from b200_attn._stats import Row, Stats, stats
 from b200_attn._strict import UnsupportedAttention, strict
 
@@ -34,6 +36,7 @@ __all__ = [
     "InvalidArgument",
     "Patch",
     "Row",
+    "Sol",
     "Stats",
     "UnsupportedAttention",
     "__version__",

@@ -42,7 +42,7 @@ def attention(
     exact = torch.promote_types(query.dtype, torch.float32)
     key, value = key.to(exact), value.to(exact)
     if enable_gqa:
-        key, value = (_repeat_heads(tensor, query.size(-3)) for tensor in (key, value))
+        key, value = (repeat_heads(tensor, query.size(-3)) for tensor in (key, value))
     if scale is None:
         scale = 1 / math.sqrt(max(query.size(-1), 1))
     if mask is not None:
@@ -93,7 +93,7 @@ def _spans(length: int, rows: int, period: int) -> list[tuple[int, int]]:
     return spans
 
 
-def _repeat_heads(tensor: Tensor, heads: int) -> Tensor:
+def repeat_heads(tensor: Tensor, heads: int) -> Tensor:
     if tensor.size(-3) in (1, heads):
         return tensor
     return tensor.repeat_interleave(heads // tensor.size(-3), dim=-3)

@@ -1,8 +1,8 @@
 """Every private name that users' files hold. None may be renamed, or change its meaning.
 
 Pickles also name public functions and classes by their modules, the attribute `_choice` of
-HunyuanVideo 1.5's `Processor`, and `comfyui._override`. Exported programs also hold the ops that
-`_core` defines. tests/host/released/ has a file of each kind.
+HunyuanVideo 1.5's `Processor`, `comfyui._override` and `comfyui._run_sparse`. Exported programs
+also hold the ops that `_core` defines. tests/host/released/ has a file of each kind.
 """
 
 import functools
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from b200_attn import _patch, _scope, _torch
+from b200_attn import _patch, _scope, _sol, _torch
 from b200_attn._core import op  # noqa: F401  (it defines the op)
 from b200_attn._patch import claims, models
 
@@ -26,7 +26,8 @@ def record_of(says: _scope.Says) -> dict[str, Any] | None:
     if not says:
         return None
     precision = next((each for each in _scope.PRECISIONS if each in says), None)
-    return {"version": VERSION, "precision": precision, "force": _scope.FORCE in says}
+    record = {"version": VERSION, "precision": precision, "force": _scope.FORCE in says}
+    return record | {"sparse": words} if (words := _sol.words_in(says)) else record
 
 
 def load_module(record: Any, make: Callable[..., Module], arguments: tuple[Any, ...]) -> Module:
@@ -35,7 +36,7 @@ def load_module(record: Any, make: Callable[..., Module], arguments: tuple[Any, 
     if record is not None:
         if record["version"] > VERSION:
             raise ValueError("this model was patched and stored by a later release of b200_attn")
-        _claim(module, record["precision"], record["force"])
+        _claim(module, record["precision"], record["force"], *record.get("sparse", ()))
     return module
 
 
@@ -46,8 +47,8 @@ def call_at(
     return _scope.call_under(_scope.serving(precision), function, *args, **kwargs)
 
 
-def _claim(module: Module, precision: str | None, force: bool) -> None:
-    claims.claim([module], _scope.serving(precision) | ({_scope.FORCE} if force else set()))
+def _claim(module: Module, precision: str | None, force: bool, *words: str) -> None:
+    claims.claim([module], _scope.serving(precision).union(words, [_scope.FORCE] * force))
 
 
 # Versions 1 and 2.

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from b200_attn import _arguments, _scope, _torch
-from b200_attn._core import fallback, router, rules
+from b200_attn import _arguments, _scope, _sol, _torch
+from b200_attn._core import fallback, router, rules, sparsity
 from b200_attn._core.call import Call
 from b200_attn._kernels import table
 from b200_attn._patch import hook
@@ -27,6 +27,7 @@ def attention(
     block_mask: Tensor | None = None,
     block_size: int | tuple[int, int] = 128,
     precision: str = "exact",
+    sparse: _sol.Sol | None = None,
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, with the same arguments and meaning.
 
@@ -38,10 +39,13 @@ def attention(
 
     `precision="8bit"` allows products in 8 bits, which are faster and far less accurate. Where they
     would not pay or are not served, the exact kernel runs. No patch changes this argument. A call
-    that needs a gradient, or that lies in a checkpoint, is always exact.
+    that needs a gradient, or that lies in a checkpoint, is always exact and dense.
+
+    `sparse=Sol()` computes Sol-Attn, an approximation of self-attention, on a kernel or in the
+    fallback. It takes no mask but a bool one of keys.
     """
     call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    return router.attend(_with_options(call, block_mask, block_size, precision), False)[0]
+    return router.attend(_with_options(call, block_mask, block_size, precision, sparse), False)[0]
 
 
 def attention_with_lse(
@@ -57,24 +61,31 @@ def attention_with_lse(
     block_mask: Tensor | None = None,
     block_size: int | tuple[int, int] = 128,
     precision: str = "exact",
+    sparse: _sol.Sol | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`attention`, and also each row's log-sum-exp: float32 [B, H, Lq], in natural logarithms.
 
     A row with no keys gives zeros and -inf. The fallback's memory is linear in the length too.
     """
     call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    out, lse = router.attend(_with_options(call, block_mask, block_size, precision), True)
+    out, lse = router.attend(_with_options(call, block_mask, block_size, precision, sparse), True)
     assert lse is not None
     return out, lse
 
 
 def _with_options(
-    call: Call, block_mask: Tensor | None, block_size: int | tuple[int, int], precision: str
+    call: Call,
+    block_mask: Tensor | None,
+    block_size: int | tuple[int, int],
+    precision: str,
+    sparse: _sol.Sol | None,
 ) -> Call:
     if precision != _scope.EXACT:
         call.precision = _scope.check(precision)
     if block_mask is not None:
         call.add_block_mask(block_mask, block_size)
+    if sparse is not None:
+        sparsity.add(call, _sol.setting_of(sparse))
     return call
 
 
@@ -170,24 +181,30 @@ def explain(
     block_mask: Tensor | None = None,
     block_size: int | tuple[int, int] = 128,
     precision: str = "exact",
+    sparse: _sol.Sol | None = None,
     patched: bool = False,
     record: bool = False,
 ) -> Explanation:
     """What `attention` would do with these arguments. The result is true if a kernel serves.
 
-    With `patched`, what `sdpa` would do, and so SDPA under `patch`: at 8 bits if either `precision`
-    or the patches that cover this call ask for them. `record` is for a caller with a fallback of
-    its own: a declined call is counted in `stats`, and raises inside `strict`.
+    With `patched`, what `sdpa` would do, and so SDPA under `patch`: at 8 bits or sparse if either
+    the arguments or the patches that cover this call ask for that. `record` is for a caller with a
+    fallback of its own: a declined call is counted in `stats`, and raises inside `strict`.
     """
     if patched and block_mask is not None:
         raise _arguments.InvalidArgument("block_mask cannot go with patched: SDPA takes none")
     call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    _with_options(call, block_mask, block_size, precision).if_faster = patched
+    _with_options(call, block_mask, block_size, precision, None if patched else sparse)
+    if patched:
+        call.if_faster = True
+        asked = _scope.NOTHING if sparse is None else _sol.says_of(*_sol.setting_of(sparse)[:3])
+        sparsity.follow_patches(call, _scope.in_force() | asked)
     if patched and call.precision == _scope.EXACT:
         call.precision = rules.precision(_scope.in_force())
     if not isinstance(outcome := router.foresee(call), str):
         return Explanation(outside_graph(table.name, outcome), None)
     if record:
+        call.sol = None if patched else call.sol
         has_sizes = call.foreign_reason is None and not call.is_traced
         outside_graph(fallback.report, call.signature() if has_sizes else None, outcome)
     return Explanation(None, outcome)

@@ -26,8 +26,12 @@ STOCK = "stock"  # but not this one
 FORCE = "force"
 LIBRARIES = "libraries"
 KEEP_IN_EXPORT = "keep in export"
+SPARSE, DENSE = "sparse", "dense"  # `_sol` has the words that go with the first
+SQUARE_MASK = "square mask"  # a mask's first row is that of every query that matters
+SCHEDULED = "scheduled"  # a model's schedules have spoken for this run of it
 
 NOTHING: Says = frozenset()
+ONLY_DENSE = frozenset({DENSE})
 _ONLY_STOCK = frozenset({STOCK})
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from b200_attn import _scope, _text
+from b200_attn import _scope, _sol, _text
 from b200_attn._kernels import table
 
 # Lengths that vary from call to call must not grow the table without bound.
@@ -51,6 +51,11 @@ class Stats:
     @property
     def declined(self) -> int:
         return sum(self.reasons.values())
+
+    @property
+    def sparse(self) -> int:
+        """How many calls computed Sol-Attn. Their rows give `tau` and the sinks."""
+        return sum(row.calls for row in self.rows if _sol.IN_STATS in row.shape)
 
     @property
     def served_share(self) -> float | None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from b200_attn import _arguments, _pattern, _scope, _stats, _torch
+from b200_attn import _arguments, _pattern, _scope, _sol, _stats, _torch
 from b200_attn._kernels import table
 from b200_attn._pattern import Pattern
 from b200_attn._tracing import known
@@ -35,6 +35,7 @@ class Call:
     if_faster = False  # whether it was meant for SDPA, and is ours only where that is a gain
     needs_gradient = False  # set by `rules.reason`
     pattern: Pattern | None = None
+    sol: _sol.Setting | None = None  # with `if_faster` a wish, and the fallback is dense
     lower_right_bias: Tensor | None = None  # the attn_mask that became `pattern`, for SDPA
 
     # Set by `normalise`.
@@ -226,10 +227,14 @@ class Call:
         if (pattern := self.pattern) is not None:
             words = _pattern.in_words(pattern)
             count = 1 if pattern.cu_seq_q is None else pattern.cu_seq_q.size(0) - 1
+        elif self.sol is not None:
+            words = _sol.in_words(self.sol)
         return self.query_shape, self.key_shape, self.dtype, self.is_causal, masked, words, count
 
     def needs(self) -> table.Needs:
         block_rows = 0 if self.pattern is None else _pattern.rows_of_blocks(self.pattern)
+        if self.sol is not None:
+            block_rows = _sol.BLOCK
         return self.dtype, self.head_dim, self.mask is not None, block_rows
 
 

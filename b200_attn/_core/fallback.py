@@ -7,7 +7,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from b200_attn import _arguments, _blockwise, _packed, _scope, _stats, _strict, _torch, _warnings
+from b200_attn import (
+    _arguments,
+    _blockwise,
+    _packed,
+    _scope,
+    _sol_blockwise,
+    _stats,
+    _strict,
+    _torch,
+    _warnings,
+)
 from b200_attn._core import layout, loop_ops  # noqa: F401  (loop_ops defines the ops)
 from b200_attn._core.call import Call
 from b200_attn._pattern import PLAIN
@@ -27,6 +37,8 @@ def report(signature: _stats.Signature | None, reason: str, warn: bool = False) 
 
 def record(call: Call, reason: str, warn: bool) -> None:
     """`report`, also in traced code. `compute` must follow there, if strict mode is on."""
+    if call.if_faster:
+        call.sol = None  # SDPA gets the call
     if not call.is_traced:
         report(call.signature() if call.foreign_reason is None else None, reason, warn)
     elif _strict.active and is_dynamo_compiling():
@@ -37,7 +49,7 @@ def record(call: Call, reason: str, warn: bool) -> None:
 
 
 def compute(call: Call, with_lse: bool) -> Results:
-    if not with_lse:
+    if not with_lse and call.sol is None:
         if call.pattern is None:
             return _by_sdpa(call, call.mask, call.is_causal), None
         # PyTorch's bias knows SDPA by its public name, under which another library may have put its
@@ -66,7 +78,7 @@ def _by_sdpa(call: Call, mask: Tensor | None, is_causal: bool) -> Tensor:
 
 
 def _by_blocks(call: Call) -> Results:
-    """What SDPA lacks: the log-sum-exp, block masks and packed sequences."""
+    """What SDPA lacks: the log-sum-exp, block masks, packed sequences and Sol-Attn."""
     query, key, value, mask, is_causal = call.query, call.key, call.value, call.mask, call.is_causal
     if any(each.is_nested or each.layout != torch.strided for each in (query, key, value)):
         raise _arguments.InvalidArgument(
@@ -84,6 +96,9 @@ def _by_blocks(call: Call) -> Results:
         use_op = use_op or query.is_meta  # the loop would read the offsets, but the fake does not
         each_sequence = torch.ops.b200_attn._packed.default if use_op else _packed.attention
         out, lse = each_sequence(query, key, value, cu_seq_q, cu_seq_k, is_causal, call.scale)
+    elif call.sol is not None:
+        sol = torch.ops.b200_attn._sol.default if use_op else _sol_blockwise.attention
+        out, lse = sol(query, key, value, mask, call.scale, call.enable_gqa, *call.sol)
     else:
         diagonal = None
         if is_causal:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from b200_attn import _arguments, _blockwise, _packed
+from b200_attn import _arguments, _blockwise, _packed, _sol_blockwise
 
 _Loop = Callable[..., tuple[Tensor, Tensor]]
 
@@ -77,6 +77,18 @@ def _fake_blockwise(
     return _empty_results(query, value, leading)
 
 
+def _fake_sol(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    enable_gqa: bool,
+    *setting: object,
+) -> tuple[Tensor, Tensor]:
+    return _fake_blockwise(query, key, value, mask, 0.0, None, scale, enable_gqa)
+
+
 def _fake_packed(query: Tensor, key: Tensor, value: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
     return _empty_results(query, value, query.shape[:2])
 
@@ -88,6 +100,13 @@ _define(
     "int block_keys=128",
     _blockwise.attention,
     _fake_blockwise,
+)
+_define(
+    "_sol",
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale, bool enable_gqa, "
+    "float tau, int sink_start, int sink_stop, bool dense_rows",
+    _sol_blockwise.attention,
+    _fake_sol,
 )
 _define(
     "_packed",

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from b200_attn import _arguments, _packed, _scope, _strict, _torch
-from b200_attn._core import fallback, gradient, layout, router, rules
+from b200_attn._core import fallback, gradient, layout, router, rules, sparsity
 from b200_attn._core.call import Call
 from b200_attn._kernels import table
 from b200_attn._pattern import PLAIN, Pattern
@@ -26,7 +26,8 @@ torch.library.define(
     "(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, bool is_causal=False, "
     "float? scale=None, bool with_lse=False, bool lower_right=False, Tensor? block_mask=None, "
     "int block_rows=128, int block_keys=128, Tensor? cu_seq_q=None, Tensor? cu_seq_k=None, "
-    'str precision="exact", bool if_faster=False) -> (Tensor, Tensor)',
+    'str precision="exact", bool if_faster=False, float? sol_tau=None, int sink_start=0, '
+    "int sink_stop=0, bool dense_sink_rows=True) -> (Tensor, Tensor)",
 )
 
 
@@ -47,6 +48,10 @@ def _attention(
     cu_seq_k: Tensor | None = None,
     precision: str = _scope.EXACT,
     if_faster: bool = False,
+    sol_tau: float | None = None,
+    sink_start: int = 0,
+    sink_stop: int = 0,
+    dense_sink_rows: bool = True,
 ) -> tuple[Tensor, Tensor]:
     _check_rank(query)
     _cover_second_pass()
@@ -59,6 +64,8 @@ def _attention(
     pattern = Pattern(lower_right, block_mask, block_rows, block_keys, cu_seq_q, cu_seq_k)
     if lower_right or block_mask is not None or cu_seq_q is not None:
         call.pattern = pattern
+    if sol_tau is not None:
+        sparsity.add(call, (sol_tau, sink_start, sink_stop, dense_sink_rows))
 
     if if_faster and not _strict.active and rules.is_too_small(call):
         outcome: fallback.Results | str = rules.TOO_SMALL

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from b200_attn import _packed, _scope, _stats, _strict, _torch, _warnings
+from b200_attn import _packed, _scope, _sol, _stats, _strict, _torch, _warnings
 from b200_attn._arguments import InvalidArgument
-from b200_attn._core import fallback, gradient, layout, rules
+from b200_attn._core import fallback, gradient, layout, rules, sparsity
 from b200_attn._core.call import Call
 from b200_attn._core.fallback import Results
 from b200_attn._kernels import table
@@ -39,6 +39,13 @@ def attend_if_faster(
     With `as_sdpa` the output has the layout that SDPA's would have had.
     """
     call.if_faster, call.precision = True, rules.precision(says)
+    if _scope.SPARSE in says and not with_lse:  # a ring takes the LSE, of a part of the keys
+        sparsity.follow_patches(call, says)
+    return attend_if_served(call, with_lse, as_sdpa)
+
+
+def attend_if_served(call: Call, with_lse: bool, as_sdpa: bool = False) -> Results | None:
+    """Serves a call wherever a kernel can. Any other is counted, and left to the caller as None."""
     outcome = rules.reason(call) or _serve(call, with_lse)
     if not isinstance(outcome, str):
         return (layout.like_sdpa(outcome[0], call), outcome[1]) if as_sdpa else outcome
@@ -55,7 +62,7 @@ def foresee(call: Call) -> int | str:
         return reason
     wishes = call.device, call.needs(), call.precision, call.if_faster
     if not call.is_traced:
-        return _foresee(*wishes, _arguments(call, False), is_pinned=False)
+        return _foresee(*wishes, _arguments(call, False), False, call.sol)
     # A graph may meet any length, and is told the kernel of a long call. Only constants leave it.
     query, key, value, mask = _arguments(call, False)[:4]
     by_head, by_row = (
@@ -71,18 +78,23 @@ def foresee(call: Call) -> int | str:
 
 def launch(call: Call, arguments: Arguments, copies: int = 0) -> Results | str:
     """The gate: launches and counts a call, or says why it must not be launched."""
-    permit = _permit(call.device, call.needs(), call.precision, call.if_faster, arguments)
+    wishes = call.device, call.needs(), call.precision, call.if_faster
+    try:
+        permit = _permit(*wishes, arguments, False, call.sol)
+    except OverflowError as beyond_limits:
+        return str(beyond_limits)
     if isinstance(permit, str):
         return permit
     tuning, in_eight_bits = permit
+    rest = False, None, call.sol
     try:
         try:
-            out, lse, copied, kernel = _C.forward(*arguments, tuning, in_eight_bits, False, None)
+            out, lse, copied, kernel = _C.forward(*arguments, tuning, in_eight_bits, *rest)
         except torch.OutOfMemoryError:
             if not in_eight_bits:
                 raise
             # 8 bits are a permission, and the exact kernel needs no room for quantised copies.
-            out, lse, copied, kernel = _C.forward(*arguments, tuning, False, False, None)
+            out, lse, copied, kernel = _C.forward(*arguments, tuning, False, *rest)
     except OverflowError as beyond_limits:
         return str(beyond_limits)
     except ValueError as error:
@@ -117,7 +129,8 @@ def _serve(call: Call, with_lse: bool) -> Results | str:
         if_faster = (
             call.if_faster and call.pattern is None and not (with_lse or call.needs_gradient)
         )
-        outcome = torch.ops.b200_attn.attention.default(*arguments, call.precision, if_faster)
+        wishes = call.precision, if_faster, *(call.sol or ())
+        outcome = torch.ops.b200_attn.attention.default(*arguments, *wishes)
     elif call.is_canonical and not call.needs_gradient:
         return launch(call, arguments)
     else:
@@ -161,6 +174,7 @@ def _permit(
     if_faster: bool,
     arguments: Arguments,
     is_pinned: bool = False,
+    sol: _sol.Setting | None = None,
 ) -> tuple[int, bool] | str:
     """The tuning to launch with and whether 8 bits may be used, or why there must be no launch."""
     if precision != _scope.EXACT and rules.may_run_twice():
@@ -171,7 +185,7 @@ def _permit(
         return tuning, precision == _scope.EIGHT_BIT
     reason, in_eight_bits = gpu.clearances.get((needs, precision)) or gpu.clear(needs, precision)
     if reason is None and gpu.slower and if_faster and not _strict.active:
-        kernel = gpu.choose(arguments, tuning, in_eight_bits, is_pinned)
+        kernel = gpu.choose(arguments, tuning, in_eight_bits, is_pinned, sol)
         if kernel in gpu.slower:
             _warnings.warn_once(
                 "b200_attn: on this GPU a kernel was slower than PyTorch's SDPA, so its calls are "
@@ -188,12 +202,13 @@ def _foresee(
     if_faster: bool,
     arguments: Arguments,
     is_pinned: bool,
+    sol: _sol.Setting | None = None,
 ) -> int | str:
     try:
-        permit = _permit(device, needs, precision, if_faster, arguments, is_pinned)
+        permit = _permit(device, needs, precision, if_faster, arguments, is_pinned, sol)
         if isinstance(permit, str):
             return permit
-        return admission.of(device).choose(arguments, *permit, is_pinned)
+        return admission.of(device).choose(arguments, *permit, is_pinned, sol)
     except OverflowError as beyond_limits:
         return str(beyond_limits)
 

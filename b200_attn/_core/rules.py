@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from b200_attn import _arguments, _backward, _scope, _strict, _torch
+from b200_attn import _arguments, _backward, _scope, _sol, _strict, _torch
 from b200_attn._core import gradient, layout
 from b200_attn._core.call import Call
 from b200_attn._kernels import devices, table
@@ -47,8 +47,8 @@ def precision(says: _scope.Says) -> str:
 def may_run_twice() -> bool:
     """Whether a call that is running, and not traced, may be in either pass of a checkpoint.
 
-    It must then be exact even if it needs no gradient. The other pass may need one, or lie outside
-    the patch, and the gradients would be those of another function.
+    It must then be exact and dense even if it needs no gradient. The other pass may need one, or
+    lie outside the patch, and the gradients would be those of another function.
     """
     if _torch.saved_tensor_hooks(True) is not None or _torch.current_backward_pass() != -1:
         return True
@@ -154,6 +154,8 @@ def _late_reason(call: Call) -> str | None:
         return "a torch.func transform or forward-mode AD is active"
     if call.value_shape[-1] != call.head_dim:
         return "the head size of value differs from that of query"
+    if call.sol is not None and call.head_dim != _sol.HEAD_DIM:
+        return f"the call is sparse, and the head size is not {_sol.HEAD_DIM}"
     if len(call.leading) > 2:
         block_mask = None if call.pattern is None else call.pattern.block_mask
         for name, mask in (("attn_mask", call.mask), ("block_mask", block_mask)):

@@ -10,12 +10,16 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 import torch.nn.functional as F
-from torch.nn import Module
+from torch.nn import Module, ModuleList
 
 from b200_attn import _scope, _torch
 
-_SAYS, _BASE = "_b200_attn_says", "_b200_attn_base"
+# Given a module and the arguments of a run, it gives what a patch says of that run.
+Schedule = Callable[[Module, tuple[Any, ...], dict[str, Any]], _scope.Says]
+
+_SAYS, _BASE, _SCHEDULES = "_b200_attn_says", "_b200_attn_base", "_b200_attn_schedules"
 _ATTENTION_NAME = re.compile("attention|attn", re.IGNORECASE)
 
 
@@ -47,15 +51,24 @@ def entry_points(network: Module) -> list[Module]:
     Those cover a model that is entered in another way, such as `vae.decode`, or part of the way
     in, as when a checkpoint is recomputed.
     """
-    return [*_outermost_callables(network), *_attention_layers(network)]
+    return [*outermost_callables(network), *_attention_layers(network)]
 
 
-def _outermost_callables(module: Module) -> Iterator[Module]:
+def first_layer(network: Module) -> list[Module]:
+    """The attention layers of the first block."""
+    for child in network.children():
+        is_list = isinstance(child, ModuleList) and len(child) > 0
+        if is_list and (layers := list(_attention_layers(next(child.children())))):
+            return layers
+    return list(_attention_layers(network))[:1]
+
+
+def outermost_callables(module: Module) -> Iterator[Module]:
     if (original := _torch.uncompiled(module)) is not None:
-        yield from _outermost_callables(original)
+        yield from outermost_callables(original)
     elif type(module).forward is Module.forward:  # such as a ModuleList
         for child in module.children():
-            yield from _outermost_callables(child)
+            yield from outermost_callables(child)
     else:
         yield module
 
@@ -63,22 +76,23 @@ def _outermost_callables(module: Module) -> Iterator[Module]:
 def _attention_layers(module: Module) -> Iterator[Module]:
     for child in module.children():
         if _ATTENTION_NAME.search(type(child).__name__):
-            yield from _outermost_callables(child)
+            yield from outermost_callables(child)
         else:
             yield from _attention_layers(child)
 
 
-def cover(module: Module, says: _scope.Says) -> None:
+def cover(module: Module, says: _scope.Says, schedules: tuple[Schedule, ...] = ()) -> None:
     """From now on the module's runs say this. With nothing to say, it is left as it was found."""
-    if says:
-        vars(module)[_SAYS] = says
-        kind: Any = type(module)
-        if not hasattr(kind, _BASE):
-            module.__class__ = _patched_class(kind)
-    else:
-        vars(module).pop(_SAYS, None)
-        # If another library has put a subclass on top, ours stays beneath it, and says nothing.
-        module.__class__ = vars(type(module)).get(_BASE, type(module))
+    for name, value in ((_SAYS, says), (_SCHEDULES, schedules)):
+        if value:
+            vars(module)[name] = value
+        else:
+            vars(module).pop(name, None)
+    # If another library has put a subclass on top, ours stays beneath it, and may say nothing.
+    kind: Any = vars(type(module)).get(_BASE, type(module))
+    if says and not hasattr(kind, _SCHEDULES if schedules else _BASE):
+        kind = _patched_class(kind, bool(schedules))
+    module.__class__ = kind
 
 
 def says_of(module: Module) -> _scope.Says:
@@ -86,7 +100,7 @@ def says_of(module: Module) -> _scope.Says:
 
 
 @functools.cache
-def _patched_class(base: Any) -> type[Module]:
+def _patched_class(base: Any, is_scheduled: bool) -> type[Module]:
     def __reduce_ex__(self: Module, protocol: int) -> tuple[Any, ...]:
         from b200_attn import _compat
 
@@ -95,13 +109,18 @@ def _patched_class(base: Any) -> type[Module]:
         return _compat.load_module, (_compat.record_of(says_of(self)), make, arguments), *rest
 
     def __getstate__(self: Module) -> dict[str, Any]:
-        return {name: value for name, value in base.__getstate__(self).items() if name != _SAYS}
+        state = base.__getstate__(self)
+        return {name: value for name, value in state.items() if name not in (_SAYS, _SCHEDULES)}
 
     members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {_BASE: base}
     members |= {"__reduce_ex__": __reduce_ex__, "__getstate__": __getstate__}
     # `__call__` covers a `forward` that another library has put in the instance.
-    members |= {name: _covered(base, name) for name in ("__call__", "forward")}
+    methods = {name: _covered(base, name) for name in ("__call__", "forward")}
+    if is_scheduled:
+        members |= {_SCHEDULES: ()}
+        methods = {name: _scheduled(method) for name, method in methods.items()}
+    members |= methods
     patched = type(base)(base.__name__, (base,), members)
     return patched
 
@@ -116,6 +135,29 @@ def _covered(base: type[Module], name: str) -> Callable[..., Any]:
     # torch.compile keeps its graphs by the code, and allows only a few for each.
     method.__code__ = method.__code__.replace(co_name=f"{base.__name__}.{name}")
     return functools.wraps(getattr(base, name))(method)
+
+
+def _scheduled(covered: Callable[..., Any]) -> Callable[..., Any]:
+    """The schedules change with every step, so a graph begins only inside this method."""
+    from b200_attn._patch import tracers
+
+    @torch.compiler.disable
+    def consult(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _scope.Says:
+        said = [each(module, args, kwargs) for each in getattr(module, _SCHEDULES)]
+        return frozenset({_scope.SCHEDULED}).union(*said)
+
+    @functools.wraps(covered)
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _scope.SCHEDULED in (outer := _scope.thread.says):  # `forward`, inside `__call__`
+            return covered(self, *args, **kwargs)
+        try:
+            _scope.thread.says = outer | consult(self, args, kwargs)
+            return covered(self, *args, **kwargs)
+        finally:
+            _scope.thread.says = outer
+
+    tracers.compile_only_callees(method)
+    return method
 
 
 def _call_by_force(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

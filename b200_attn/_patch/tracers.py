@@ -22,6 +22,12 @@ def never_compile(function: Callable[..., Any]) -> None:
     set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
+def compile_only_callees(function: Callable[..., Any]) -> None:
+    """Unlike `torch.compiler.disable(recursive=False)`, it suits `fullgraph=True`."""
+    strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT)
+    set_code_exec_strategy(function.__code__, strategy)
+
+
 def hook_dynamo(serve: Serve) -> None:
     """Dynamo traces `serve` after the function modes, and guards on what it reads."""
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from b200_attn import _scope, _warnings
+from b200_attn import _scope, _sol, _warnings
 from b200_attn._kernels import devices, table, tuning_file
 from b200_attn._kernels.extension import _C
 from b200_attn._selfcheck import errors, probes, race, stress
@@ -57,12 +57,24 @@ class Admission:
         self._lock = threading.Lock()
 
     def choose(
-        self, arguments: tuple[Any, ...], tuning: int, eight_bits: bool, pinned: bool
+        self,
+        arguments: tuple[Any, ...],
+        tuning: int,
+        eight_bits: bool,
+        pinned: bool,
+        sol: _sol.Setting | None = None,
     ) -> int:
         """The variant that a launch with these arguments would run."""
         gpu = self._gpu
         return _C.choose_kernel(
-            gpu.arch, gpu.sm_count, *arguments, tuning, eight_bits, pinned, None
+            gpu.arch,
+            gpu.sm_count,
+            *arguments,
+            tuning,
+            eight_bits,
+            pinned,
+            None,
+            sol,
         )
 
     def clear(self, needs: table.Needs, precision: str) -> Clearance:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import b200_attn
 from b200_attn import _scope
-from b200_attn._core import router, rules
+from b200_attn._core import router, rules, sparsity
 from b200_attn._core.call import Call
 from b200_attn._pattern import Pattern
 
@@ -79,6 +79,8 @@ def attend(call: Call, with_lse: bool, precision: str | None, if_faster: bool) -
     if if_faster:
         return router.attend_if_faster(call, says, with_lse)
     call.precision = precision or rules.precision(says)
+    if not with_lse:
+        sparsity.follow_patches(call, says)
     return router.attend(call, with_lse)
 
 

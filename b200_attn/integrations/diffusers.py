@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 import b200_attn
-from b200_attn import _scope
-from b200_attn._core import rules
+from b200_attn import _scope, _sol
+from b200_attn._core import rules, sparsity
 from b200_attn._core.call import Call
 from b200_attn.integrations import _flex, _sharded_masks
 
@@ -109,6 +109,8 @@ def _backend(
     options = dropout_p, is_causal, scale, enable_gqa, return_lse
     if layout is None:
         return _attend(query, key, value, attn_mask, *options)
+    if layout.ring_degree > 1 and sparsity.is_asked(_scope.in_force()):
+        raise b200_attn.InvalidArgument(_sol.NO_RING)
     # With parts of unequal sizes, masks are left to diffusers.
     is_uneven = any(getattr(layout, f"{kind}_anything", False) for kind in ("ulysses", "ring"))
     if attn_mask is not None and not is_uneven:

@@ -22,15 +22,18 @@ SOURCES = {
 # Each may import from those before it.
 LAYERS = [
     *("_C", "_torch", "_compiler", "_tracing", "_warnings", "_text", "_imports", "_strict"),
-    *("_arguments", "_pattern", "_scope", "_blockwise", "_packed", "_backward", "masks"),
+    *("_arguments", "_pattern", "_scope", "_sol"),
+    *("_blockwise", "_sol_blockwise", "_packed", "_backward", "masks"),
     *("_kernels", "_selfcheck", "_stats", "_core", "_patch", "_functional", "_compat", "__init__"),
     *("integrations", "_takeover", "_cli", "__main__"),
 ]
-# The first imports only the empty package. The others are imported when a patch first needs them.
+# The first imports only the empty package, and the last only a table.
+# The others are imported when a patch first needs them.
 UPWARDS = {
     "__init__.py": "integrations",
     "_patch/claims.py": "_takeover",
     "_patch/models.py": "_compat",
+    "_patch/schedule.py": "integrations",
 }
 
 

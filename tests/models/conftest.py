@@ -17,7 +17,7 @@ def eight_bit_wishes(monkeypatch, simulated_gpu):  # noqa: F811
     wishes, original = [], _C.forward
 
     def record(*arguments):
-        if Preferences(*arguments[-4:]).precision:
+        if Preferences(*arguments[13:]).precision:
             wishes.append(arguments)
         return original(*arguments)
 

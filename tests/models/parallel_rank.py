@@ -5,6 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 import diffusers
+import pytest
 import several_gpus
 import torch
 import torch.distributed as dist
@@ -14,7 +15,7 @@ import b200_attn
 from b200_attn import _C
 from b200_attn._kernels import devices
 from b200_attn.integrations.diffusers import register
-from tests.support import denoisers
+from tests.support import denoisers, sol_pipelines
 from tests.support.oracle import Inputs
 from tests.support.simulated_gpu import SimulatedGpu
 
@@ -66,6 +67,24 @@ def refusals(config):
     return messages
 
 
+def sparse_wan(ring_degree=None):
+    """Its output and how many calls were sparse, or the refusal. It is spread if given a degree."""
+    denoiser, gpu = denoisers.build("Wan"), SimulatedGpu()
+    denoiser.inputs["hidden_states"] = torch.randn(1, 16, 3, 20, 20).bfloat16()
+    if ring_degree is not None:
+        denoiser.model.set_attention_backend(register() if ring_degree > 1 else "native")
+        several_gpus.spread(denoiser.model, ring_degree)
+    b200_attn.stats(reset=True)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        gpu.install(monkeypatch)
+        sol_pipelines.make_short_calls_sparse(monkeypatch)
+        try:
+            with b200_attn.patch(denoiser.model, sparse="sol", dense_steps=0):
+                return denoiser.step().clone(), b200_attn.stats().sparse
+        except b200_attn.InvalidArgument as error:
+            return str(error)
+
+
 def run(ring_degree):
     # In float32 the fallback computes, and is exact enough to show any token out of place.
     results = {}
@@ -83,6 +102,7 @@ def run(ring_degree):
         results |= {kind: attend(config, kind) for kind in MASKS}
         results["launches"] = len(gpu.launches)
         results["refusals"] = refusals(config)
+    results["sparse"] = sparse_wan(ring_degree)
     return results
 
 

@@ -56,3 +56,12 @@ def test_an_ambiguous_mask_and_training_are_refused(saved, ring_degree):
     mask, backward = saved[0][ring_degree]["refusals"]
     assert "attn_mask [1, 1, 8, 8] must cover the whole sequence" in mask
     assert "no backward pass" in backward
+
+
+def test_sparse_wan_gives_one_rank_s_result_under_ulysses_and_refuses_a_ring(saved):
+    alone, calls = parallel_rank.sparse_wan()
+    assert calls == 1
+    for rank in saved:
+        out, calls = rank[1]["sparse"]
+        assert calls == 1 and relative_l2(out, alone.double()) <= 1e-4
+        assert "cannot go with ring attention" in rank[RANKS]["sparse"]

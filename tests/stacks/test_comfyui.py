@@ -13,6 +13,7 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 import b200_attn
+from b200_attn._core import sparsity
 from b200_attn.integrations import comfyui
 from tests.stacks import hosts
 from tests.stacks.hosts import assert_agrees, assert_all_served, assert_attention_matters
@@ -170,3 +171,19 @@ NODE_CLASS_MAPPINGS = {}
     )
     assert done.returncode == 0, done.stderr
     assert ("1 served" if device == "cuda" else "1 declined") in done.stdout
+
+
+def test_the_sparse_node_follows_comfyui_s_own_sampler(device, monkeypatch):
+    import comfy.sample
+
+    monkeypatch.setattr(sparsity, "LEAST_TOKENS", 600)
+    (model,) = comfyui.B200Attention().apply(load_wan(device, torch.bfloat16), sparse="sol")
+    latent, prompt = torch.zeros(1, 16, 3, 20, 40), [[torch.randn(1, 512, 4096), {}]]
+    counts = []
+    comfy.sample.sample(
+        *(model, torch.randn_like(latent), 6, 1.0, "euler", "simple", prompt, prompt, latent),
+        callback=lambda *_: counts.append(b200_attn.stats(reset=True)),
+        disable_pbar=True,
+    )
+    assert [each.sparse for each in counts] == [0, 0, 1, 1, 1, 1]
+    assert not any("sinks" in row.shape for row in counts[-1].rows)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import b200_attn
+from b200_attn._core import sparsity
 from b200_attn.integrations.comfyui import B200Attention
 from tests.stacks.hosts import assert_all_served
 from tests.support.oracle import assert_rows_close
@@ -84,3 +85,46 @@ def test_a_model_can_refuse_8_bits(pinned_gpu, allowed, precision):
     with b200_attn.patch(), pytest.warns(match="unknown"):  # which is for ComfyUI's own function
         ran = pinned_gpu.precisions_of(lambda: override(by_sdpa, x, x, x, 1, **options, unknown=1))
     assert ran == [precision]
+
+
+def sparse_node(name, **options):
+    """The node's wrapper of `apply_model`, around two blocks whose tokens begin with 70 of text."""
+    network, wrappers = type(name, (), {"patch_size": (1, 2, 2)})(), []
+    model = SimpleNamespace(model_options={}, model=SimpleNamespace(diffusion_model=network))
+    model.clone = lambda: model
+    model.add_wrapper_with_key = lambda kind, key, wrapper: wrappers.append(wrapper)
+    B200Attention().apply(model, sparse="sol", **options)
+    override = model.model_options["transformer_options"]["optimized_attention_override"]
+
+    def executor(*args, **kwargs):
+        x = normal(1, 370, 128)
+        for kind in ("double", "single"):
+            override(None, x, x, x, 1, transformer_options={"block_index": 0, "block_type": kind})
+
+    executor.class_obj = model.model
+
+    def run(sigma, sigmas, **inputs):
+        b200_attn.stats(reset=True)
+        latent, options = torch.empty(1, 16, 3, 19, 20), {"sample_sigmas": sigmas}
+        wrappers[0](executor, latent, torch.tensor([sigma]), None, None, None, options, **inputs)
+        return [(row.shape.partition("Sol ")[2], row.calls) for row in b200_attn.stats().rows]
+
+    return run
+
+
+def test_the_sparse_node_keeps_the_first_steps_the_first_layer_and_the_sinks(
+    simulated_gpu, monkeypatch
+):
+    monkeypatch.setattr(sparsity, "LEAST_TOKENS", 300)
+    sigmas = torch.tensor([1.0, 0.9, 0.7, 0.3, 0.0])
+    run = sparse_node("HunyuanVideo", tau=1.3, dense_steps=0.5)
+    for sigma in (1.0, 0.9, 0.8):
+        assert run(sigma, sigmas) == [("", 2)]
+    for sigma in (0.7, 0.3):
+        assert run(sigma, sigmas) == [("", 1), ("tau=1.3 sinks=0:70", 1)]
+    with pytest.raises(b200_attn.InvalidArgument, match="Set dense_steps to 0"):
+        run(0.3, None)
+    run = sparse_node("WanModel", dense_steps=0)
+    assert run(1.0, None, context_latents=[])[1] == ("tau=1 sinks=300:370", 1)
+    with pytest.raises(b200_attn.InvalidArgument, match="tokens of LTXVModel"):
+        sparse_node("LTXVModel")

@@ -63,7 +63,7 @@ def plant(monkeypatch, fault, tuning):
     forward = _C.forward
 
     def faulty(*arguments):
-        preferred = arguments[-4]
+        preferred = arguments[13]
         if table.TUNING_NAMES[preferred] != tuning:
             return forward(*arguments)
         return fault(lambda: forward(*arguments), *arguments[:2])

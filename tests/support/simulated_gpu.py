@@ -16,6 +16,7 @@ from b200_attn._core import rules
 from b200_attn._kernels import devices, table, tuning_file
 from b200_attn._pattern import Pattern
 from b200_attn._selfcheck import admission, race, stress
+from tests.support import sol_oracle
 from tests.support.oracle import Inputs, oracle
 from tests.support.plan import PRECISIONS, plan
 
@@ -25,6 +26,15 @@ def launched_inputs(query, key, value, mask, causal, scale, with_lse, *rest):
     fields = Pattern(*rest[: len(Pattern._fields)])._asdict()
     block_size = fields.pop("block_rows"), fields.pop("block_keys")
     return Inputs(query, key, value, mask, causal, scale, True, block_size=block_size, **fields)
+
+
+def expected_sol(query, key, value, mask=None, scale=None, tau=1.0, sinks=None, dense_rows=True):
+    """Sol-Attn's output and LSE, by the oracle's own routing."""
+    keys = None if mask is None else mask[(None,) * (4 - mask.dim())][:, :, 0]
+    options = {"scale": scale, "tau": tau, "keys": keys}
+    kept, _ = sol_oracle.routing(query, key, sinks=sinks if dense_rows else None, **options)
+    kept[..., sorted({token // 64 for token in sinks or ()})] = True
+    return sol_oracle.attention(query, key, value, kept, scale=scale, keys=keys)
 
 
 class Preferences(NamedTuple):
@@ -91,10 +101,16 @@ class SimulatedGpu:
         self.kernels.append(table.KERNELS[planned.kernel].name)
         if self.computes and out.numel() and key.numel():
             _packed.assert_offsets(pattern, query, key)  # as the kernel does
-            expected = oracle(inputs)
-            out.copy_(expected.out)
+            if preferences.sol is None:
+                expected = oracle(inputs)
+                expected_out, expected_lse = expected.out, expected.lse
+            else:
+                tau, start, stop, dense_rows = preferences.sol
+                setting = tau, range(start, stop), dense_rows
+                expected_out, expected_lse = expected_sol(*tensors, mask, scale, *setting)
+            out.copy_(expected_out)
             if with_lse:
-                lse.copy_(expected.lse)
+                lse.copy_(expected_lse)
         self.spoil(inputs, out, lse)
         return out, lse, planned.copies, planned.kernel
 
