@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from b200_attn import _imports, _scope
 from b200_attn._takeover.table import REGISTRIES, TARGETS, Target
 
@@ -92,14 +94,29 @@ def _rebind(namespace: dict[str, Any], pairs: dict[int, tuple[_Function, _Functi
 def _replace(original: Any, target: Target) -> tuple[_Function, _Function] | None:
     """The original and its replacement. None if it is not the function that the target means."""
     if id(original) not in _replacements:
-        if target.adapter is None or not inspect.isfunction(original):
+        is_class = inspect.isclass(original) and issubclass(original, torch.autograd.Function)
+        function = _apply_of(original) if is_class else original
+        if target.adapter is None or not inspect.isfunction(function):
             return None
-        if (serve := target.adapter(original)) is None:
+        if (serve := target.adapter(function)) is None:
             return None
-        replacement = _make_replacement(original, serve)
+        replacement = _make_replacement(function, serve)
+        if is_class:  # no subclass, whose `apply` torch.compile would pass over
+            replacement = type(original.__name__, (), {"apply": staticmethod(replacement)})
         _replacements[id(original)] = original, replacement
         _originals[id(replacement)] = replacement, original
     return _replacements[id(original)]
+
+
+def _apply_of(kind: Any) -> _Function:
+    """An autograd.Function's `apply`, with the parameters of its `forward`."""
+
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        return kind.apply(*args, **kwargs)
+
+    _, *parameters = inspect.signature(kind.forward).parameters.values()
+    apply.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return apply
 
 
 def _make_replacement(original: _Function, serve: _Function) -> _Function:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from b200_attn._takeover import adapters, hunyuan_video_15, wan
+from b200_attn._takeover import adapters, hunyuan_video_15, sparse, wan
 from b200_attn._takeover.adapters import by_name
 from b200_attn.integrations import _flash, _sage, flash_attn
 
@@ -25,6 +25,11 @@ def _on_hub(kernel: str) -> str:
 _COPIED = r"(.*\.)?"  # these code bases are often copied into others
 _HUNYUAN_15 = rf"{_COPIED}hyvideo\.models\.transformers\.modules\.attention"
 _COMFYUI = "comfy.ldm.modules.attention"
+# Its own package, and the copies in TurboDiffusion, FastVideo and SGLang.
+_SLA = (
+    rf"{_COPIED}(sparse_linear_attention|SLA)\.kernel|fastvideo_kernel\.triton_kernels\.sla_triton"
+    r"|sglang\..*\.backends\.sparse_linear_attn"
+)
 
 _FLASH = tuple(flash_attn.__all__)
 _SAGE_KERNELS = ("fp16_triton", "fp16_cuda", "fp8_cuda", "fp8_cuda_sm90")
@@ -73,6 +78,13 @@ TARGETS = (
         by_name(adapters.sage, _sage.KNOWN),
         spared_module="sageattention.core",
     ),
+    Target(r"sol_attn(\.interface)?", ("sol_attn",), by_name(sparse.sol, sparse.SOL)),
+    Target(
+        r"fastvideo_kernel\.block_sparse_attn",
+        ("block_sparse_attn", "block_sparse_attn_from_indices"),
+        by_name(sparse.vsa, sparse.VSA),
+    ),
+    Target(_SLA, ("_attention",), by_name(sparse.sla, sparse.SLA)),
     Target(_COMFYUI, ("attention_pytorch", "attention_flash"), adapters.comfyui),
     Target(
         rf"{_COPIED}wan\.modules\.attention", ("flash_attention",), by_name(wan.adapter, wan.KNOWN)
