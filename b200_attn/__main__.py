@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from b200_attn import _scope
+from b200_attn import _scope, _sol
 from b200_attn._cli import bench, check, run, tune
 from b200_attn._kernels import devices, table
 
@@ -37,6 +37,17 @@ def _share(text: str) -> float:
     if not 0 < float(text) <= 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not above 0 and at most 1")
     return float(text)
+
+
+def _tau(text: str) -> _sol.Sol:
+    try:
+        return _sol.Sol(float(text))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a finite number") from None
+
+
+def _suits_sol(shape: bench.Shape) -> bool:
+    return shape.q_len == shape.kv_len and shape.head_dim == _sol.HEAD_DIM and not shape.causal
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -113,6 +124,14 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SHARE",
         help="keep this share of each row's blocks, at random, and race the dense calls",
     )
+    masking.add_argument(
+        "--sol",
+        type=_tau,
+        nargs="?",
+        const=_sol.Sol(),
+        metavar="TAU",
+        help="run Sol-Attn (TAU is 1 by default) on self-attention, and race the dense calls",
+    )
     bench_parser.add_argument(
         "--block-size", type=int, choices=(64, 128), default=128, help="(default: 128)"
     )
@@ -123,6 +142,10 @@ def _shapes_to_time(arguments: argparse.Namespace) -> list[bench.Shape]:
     shapes = arguments.shape or bench.SHAPES
     if arguments.causal:
         return [dataclasses.replace(shape, causal=True) for shape in shapes]
+    if arguments.sol is not None:
+        return [
+            dataclasses.replace(shape, sol=arguments.sol) for shape in filter(_suits_sol, shapes)
+        ]
     if arguments.block_density is not None:
         blocks = bench.Blocks(arguments.block_density, arguments.block_size)
         return [dataclasses.replace(shape, blocks=blocks) for shape in shapes if not shape.causal]
@@ -140,6 +163,8 @@ def main(argv: list[str] | None = None) -> int:
         if sys.flags.ignore_environment or sys.flags.no_site:
             parser.error("run works through PYTHONPATH, so Python must not have -E, -I or -S")
         run.run(["-m"] * arguments.is_module + arguments.program, arguments.precision)
+    if getattr(arguments, "sol", None) and not all(map(_suits_sol, arguments.shape or ())):
+        parser.error(f"--sol needs Lq = Lk and D = {_sol.HEAD_DIM}")
     device = torch.device("cuda", 0)
     print(check.environment(device), end="\n\n", flush=True)
     if (reason := devices.device_reason(device)) is not None:

@@ -1,6 +1,7 @@
 """Turns a prompt into an .mp4 with Wan 2.1 or 2.2, LTX-2 or HunyuanVideo, on b200_attn's kernels.
 
 python examples/generate_video.py "A fox trots through fresh snow"
+python examples/generate_video.py "A fox" --sparse --compare
 python examples/generate_video.py "A fox" --model ltx2 --random-weights --compare
 torchrun --nproc-per-node 4 examples/generate_video.py "A fox" --model hunyuan
 """
@@ -68,6 +69,10 @@ def positive(text: str) -> int:
     return number
 
 
+def share_or_count(text: str) -> float:
+    return int(text) if text.isdecimal() else float(text)
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -82,6 +87,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--guidance", type=float, help="default: the pipeline's own")
     add("--seed", type=int, default=0)
     add("--precision", **PRECISION_OPTION)
+    add("--sparse", action="store_true", help="Sol-Attn, which changes the video; see --compare")
+    add("--tau", type=float, default=1.0, help="with --sparse: higher is sparser (default: 1)")
+    add("--dense-steps", type=share_or_count, default=0.2, help="with --sparse (default: 0.2)")
     add("--compare", action="store_true", help="run stock SDPA too; report both times and PSNR")
     add("--random-weights", action="store_true", help="a tiny model that needs no download")
     add("--offload", action="store_true", help="keep only the running component on the GPU")
@@ -96,6 +104,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--ring {options.ring} must divide the number of ranks, which is {ranks}")
     if options.compare and options.ring > 1:
         parser.error("--compare cannot go with --ring, which diffusers' SDPA backend refuses")
+    if options.sparse and options.ring > 1:
+        parser.error("--sparse cannot go with --ring, in which no rank sees all the keys")
     if options.offload and not torch.cuda.is_available():
         parser.error("--offload needs a GPU, and PyTorch sees none")
     return options
@@ -194,12 +204,17 @@ def run(options: argparse.Namespace, device: torch.device) -> None:
     for transformer in spread:
         transformer.set_attention_backend(b200_attn.integrations.diffusers.register())
         several_gpus.spread(transformer, options.ring)
-    with b200_attn.patch(pipeline, precision=options.precision):  # the backend follows it
+    sparsity: dict[str, Any] = {}
+    if options.sparse:  # the patch knows these models' sinks
+        sparsity = {"sparse": b200_attn.Sol(options.tau), "dense_steps": options.dense_steps}
+    with b200_attn.patch(pipeline, precision=options.precision, **sparsity):  # the backend follows
         ours = generate(pipeline, arguments, options.seed, warm_up=options.compare)
     if is_first_rank:
         print(stats := b200_attn.stats())
         if not stats.served:
             print("No b200_attn kernel ran, so this is PyTorch's attention and PyTorch's time.")
+        elif options.sparse and not stats.sparse:
+            print("No call was sparse. That takes 12,288 tokens, and a step after the dense ones.")
         print(f"Patched     {ours.seconds:.2f} s")
         save(ours, options.output, fps, pipeline)
     if not options.compare:

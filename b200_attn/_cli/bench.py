@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend
 from tqdm import tqdm
 
-from b200_attn import _functional, _scope, _strict, _text, _torch
+from b200_attn import _functional, _scope, _sol, _sol_blockwise, _strict, _text, _torch
 from b200_attn._cli import peers, timing
 from b200_attn._kernels import devices, table
 from b200_attn._pattern import count_blocks
@@ -16,7 +16,7 @@ from b200_attn._selfcheck import probes
 
 OURS = "b200_attn"
 OURS_EXACT = "b200_attn, exact"  # a contender where 8 bits are asked for
-OURS_DENSE = "b200_attn, dense"  # and one under a block mask
+OURS_DENSE = "b200_attn, dense"  # and one under a block mask or Sol-Attn
 MASKS = {
     "padding": "one bool row that hides the last tenth of the keys",
     "additive": "that row as 0 and -10000",
@@ -51,6 +51,7 @@ class Shape:
     head_dim: int
     causal: bool = False
     blocks: Blocks | None = None
+    sol: _sol.Sol | None = None
 
     @property
     def sizes(self) -> tuple[int, int, int, int, int]:
@@ -130,6 +131,8 @@ def measure(
     if (blocks := shape.blocks) is not None:
         block_mask = blocks.mask(shape.q_len, shape.kv_len, device)
         sparse = {"block_mask": block_mask, "block_size": blocks.size}
+    elif shape.sol is not None:
+        sparse = {"sparse": shape.sol}
     contenders: dict[str, Callable[[], torch.Tensor]] = {
         OURS: lambda: _functional.attention(*arguments, **sparse, precision=precision)
     }
@@ -152,11 +155,25 @@ def measure(
         errors = {}
         for name, call in contenders.items():
             options = sparse if name in (OURS, OURS_EXACT) else {}
-            errors[name] = probes.sampled_error(
-                call(), query, key, value, shape.causal, mask, **options
-            )
+            if options and shape.sol is not None:
+                errors[name] = _sol_error(call(), query, key, value, shape.sol)
+            else:
+                errors[name] = probes.sampled_error(
+                    call(), query, key, value, shape.causal, mask, **options
+                )
         times = timing.race(contenders)
     return Measurement(times, errors, left_out, errors[OURS] <= tolerance, kernel)
+
+
+def _sol_error(
+    out: torch.Tensor, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sol: _sol.Sol
+) -> float:
+    """The median over the first head's rows. In others, rounding may have flipped a block."""
+    query, key, value = query[0, 0].float(), key[0, 0], value[0, 0]
+    expected, _ = _sol_blockwise.attention(
+        query, key, value, None, None, False, *_sol.setting_of(sol)
+    )
+    return ((out[0, 0] - expected).norm(dim=-1) / expected.norm(dim=-1)).median().item()
 
 
 def bench(
@@ -180,6 +197,8 @@ def bench(
         masking = "causal" if shape.causal else f"{mask or 'no'} mask"
         if (blocks := shape.blocks) is not None:
             masking = f"{blocks.kept(shape.kv_len)} blocks of {blocks.size} keys in each row"
+        elif shape.sol is not None:
+            masking = f"Sol-Attn at tau {shape.sol.tau:g}, whose row error is a median"
         sizes = ",".join(map(str, shape.sizes))
         title = f"\n{shape.name}: B,H,Lq,Lk,D = {sizes}, {table.dtype_name(dtype)}, {masking}"
         progress.write("\n  ".join([title, *lines]))

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from b200_attn import Sol
 from b200_attn.__main__ import main
 from b200_attn._cli import bench, peers, timing
 
@@ -181,3 +182,17 @@ def test_causal_flops_are_those_under_the_diagonal(q_len, kv_len):
     shape = bench.Shape("", 1, 1, q_len, kv_len, 64)
     share = torch.ones(q_len, kv_len).tril().mean().item()
     assert replace(shape, causal=True).tflops(1) == pytest.approx(share * shape.tflops(1), rel=0.01)
+
+
+def test_sol_attn_races_the_dense_calls_and_is_judged_by_its_own_function(simulated_gpu, capsys):
+    shape = bench.Shape("sparse", 1, 1, 600, 600, 128, sol=Sol(0.5))
+    assert bench.bench(CPU, [shape])
+    report = capsys.readouterr().out
+    assert "Sol-Attn at tau 0.5" in report and rows(report)[bench.OURS_DENSE][0] < 0.01
+    simulated_gpu.spoil = lambda inputs, out, lse: out.copy_(
+        F.scaled_dot_product_attention(inputs.query, inputs.key, inputs.value)
+    )
+    assert not bench.bench(CPU, [shape])
+    with pytest.raises(SystemExit):
+        main(["bench", "--sol", "--shape", "1,1,600,512,128"])
+    assert "--sol needs Lq = Lk" in capsys.readouterr().err

@@ -4,6 +4,7 @@ import json
 import re
 import runpy
 import sys
+from unittest import mock
 
 import av
 import diffusers
@@ -58,6 +59,15 @@ def test_8_bits_are_asked_for_only_with_the_flag(simulated_gpu, eight_bit_wishes
     run("--random-weights", *SMALL, *flags)
     assert simulated_gpu.launches
     assert len(eight_bit_wishes) == (len(simulated_gpu.launches) if flags else 0)
+
+
+def test_sparse_reaches_the_patch_and_it_says_when_no_call_was(simulated_gpu, run, monkeypatch):
+    patch = mock.Mock(wraps=b200_attn.patch)
+    monkeypatch.setattr(b200_attn, "patch", patch)
+    printed = run("--random-weights", *SMALL, "--sparse", "--tau", "1.5", "--dense-steps", "1")
+    options = patch.call_args.kwargs
+    assert (options["sparse"], repr(options["dense_steps"])) == (b200_attn.Sol(1.5), "1")
+    assert "No call was sparse" in printed
 
 
 def test_it_loads_a_folder_and_says_when_no_kernel_ran(run):
