@@ -32,9 +32,16 @@ __device__ __forceinline__ void store_lse(const Params& params, const Item& item
   ptx::global_pointer<float>(lse.address)[first + row] = log_sum_exp(reference, log2_sum);
 }
 
+// A sparse kernel's items are never split.
+template <class Config>
+__device__ __forceinline__ bool is_whole(const Piece& piece) {
+  return Config::kGathers || piece.slot == kWhole;
+}
+
+template <class Config>
 __device__ __forceinline__ void store_row_total(const AttentionParams& params, const Piece& piece,
                                                 int item_row, float reference, float log2_sum) {
-  if (piece.slot == kWhole) {
+  if (is_whole<Config>(piece)) {
     store_lse(params, piece, item_row, reference, log2_sum);
   } else {
     const int row = partial_row(params.schedule, piece.slot, item_row);

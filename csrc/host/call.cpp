@@ -7,8 +7,6 @@
 #include <string>
 #include <utility>
 
-#include "sparse/params.h"
-
 namespace b200_attn::host {
 namespace {
 

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "sparse/params.h"
-
 namespace b200_attn::host {
 namespace {
 

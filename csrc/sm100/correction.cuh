@@ -141,7 +141,8 @@ class CorrectionWarp {
       weights[stage] = shares[stage] * inverse_of(sum) * inverse_of(sums[stage]);
     }
     const float headroom = Config::kHasRedo && work.is_redo() ? params_.redo_headroom : 0.0F;
-    store_row_total(params_, work, stage_row(), reference, largest + ptx::lg2(sum) + headroom);
+    store_row_total<Config>(params_, work, stage_row(), reference,
+                            largest + ptx::lg2(sum) + headroom);
     __syncwarp();
   }
 
@@ -154,7 +155,7 @@ class CorrectionWarp {
     for (float& value : out) value = has_keys ? value : 0.0F;
 #pragma unroll
     for (int i = 0; i < kChunk; i += 2) probe.show(out[i], out[i + 1]);
-    if (work.slot != kWhole) {
+    if (!is_whole<Config>(work)) {
       store_partial(work, item_row(q_tile) + stage_row(), feature, out);
     } else if (ptx::any_lane(probe.overflowed())) {
       write_chunk<pack_output<Config::kOutputType>>(q_tile, feature, out);
@@ -164,7 +165,7 @@ class CorrectionWarp {
   }
 
   __device__ __forceinline__ void send(const Work& work, int q_tile) const {
-    if (work.slot != kWhole) return;
+    if (!is_whole<Config>(work)) return;
     WarpStore::send(params_, work, item_row(q_tile) + warp_row_, storage_.out[q_tile], warp_row_);
   }
 

@@ -64,8 +64,8 @@ class StageRows {
       totals[0][stage_row()] = inverse_of(total.sum);
       barriers().totals_full.arrive_for_warp();
       const int row = warp_ * Config::kWarpRows + ptx::fresh_lane_index();
-      store_row_total(params_, work, cta_row<Config>(params_) + row, total.reference,
-                      total.log2_sum());
+      store_row_total<Config>(params_, work, cta_row<Config>(params_) + row, total.reference,
+                              total.log2_sum());
     }
     __syncwarp();
   }

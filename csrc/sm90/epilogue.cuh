@@ -29,7 +29,7 @@ class RowWriter {
           item.first_row + warp * 16 + ScoreLayout::first_row(lane_) + r * ScoreLayout::kRowStep;
       const int64_t offset = item.batch * out.batch_stride + item.head * out.head_stride +
                              row * out.row_stride + (lane_ & 1) * 8 + (lane_ & 2) * 2;
-      rows_[r] = ptx::global_pointer<uint2>(out.address + offset * kElementBytes);
+      addresses_[r] = out.address + offset * kElementBytes;
       exists_[r] = row < params.q_len;
     }
   }
@@ -43,13 +43,13 @@ class RowWriter {
       const uint32_t right = fragment[r + 2];
       const uint32_t swapped = __shfl_xor_sync(ptx::kAllLanes, is_odd ? left : right, 1);
       const uint2 words{is_odd ? swapped : left, is_odd ? right : swapped};
-      if (exists_[r]) rows_[r][4 * step] = words;
+      if (exists_[r]) ptx::global_pointer<uint2>(addresses_[r])[4 * step] = words;
     }
   }
 
  private:
   int lane_;
-  uint2* rows_[ScoreLayout::kRows];
+  uint64_t addresses_[ScoreLayout::kRows];
   bool exists_[ScoreLayout::kRows];
 };
 
@@ -69,17 +69,13 @@ class Epilogue {
     const RowTotal totals[] = {softmax.total(0), softmax.total(1)};
     sums_[0] = totals[0].sum;
     sums_[1] = totals[1].sum;
-    if (params.lse.address == 0 && (Config::kGathers || work.slot == kWhole)) return;
+    if (params.lse.address == 0 && is_whole<Config>(work)) return;
     // The four lanes of a row agree on its total. The first stores one row, the second the other.
     const int lane = ptx::fresh_lane_index();
     if (const int r = lane % Layout::kLanesPerRow; r < Layout::kRows) {
       const int row = first_row(params, warp) + Layout::first_row(lane) + r * Layout::kRowStep;
       const RowTotal total = r == 0 ? totals[0] : totals[1];
-      if constexpr (Config::kGathers) {  // its items are never split
-        store_lse(params, work, row, total.reference, total.log2_sum());
-      } else {
-        store_row_total(params, work, row, total.reference, total.log2_sum());
-      }
+      store_row_total<Config>(params, work, row, total.reference, total.log2_sum());
     }
     __syncwarp();
   }
@@ -93,7 +89,7 @@ class Epilogue {
     // Each branch normalises for itself, or all of the result would need registers at once.
     float out[kValues];
     bool overflowed;
-    if (Config::kGathers || work_.slot == kWhole) {
+    if (is_whole<Config>(work_)) {
       if constexpr (kUsesTile) WarpStore::wait_until_reusable(Config::kHasRedo && work_.is_redo());
       bool is_unusual = ptx::any_lane(sums_[0] == 0.0F || sums_[1] == 0.0F);
       if (!is_unusual) {

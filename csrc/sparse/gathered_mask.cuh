@@ -55,7 +55,7 @@ class GatheredMask {
 #pragma unroll
       for (float& score : s) score *= params_.log_scale.base_e;
     }
-    if (has(GatheredTile::kPooled)) {
+    if (Config::kHeadDim == kSolHeadDim && has(GatheredTile::kPooled)) {
       const float per_nat = is_scaled ? 1.0F : ptx::rcp(params_.log_scale.base_e);
       add_log_counts(s, [&](int /*r*/, int /*half*/) { return per_nat; });
     }

@@ -27,8 +27,6 @@ struct BlockListParams {
   Divisor query_tiles, heads;  // distinct ones
 };
 
-inline constexpr int kSolHeadDim = 128;
-
 // The means of each block of 64 rows, [batch, head, block, feature]. Those of Q are fp32, and the
 // others have the type of the inputs.
 struct BlockMeans {

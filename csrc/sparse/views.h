@@ -40,6 +40,8 @@ struct alignas(8) ListHeader {
 // Of ListedTiles. Each row begins with its ListHeader.
 struct BlockLists : TileTable {};
 
+inline constexpr int kSolHeadDim = 128;
+
 // Sol-Attn's tail. Each block of keys has a pooled key and value, their means, which stand in for
 // it in the rows that drop it. They follow the shared tiles of each list.
 struct Tail {

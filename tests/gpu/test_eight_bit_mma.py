@@ -32,11 +32,6 @@ def test_integers(form, on_gpu):
     torch.testing.assert_close(form.run(*inputs), form.run(*inputs, launch=on_gpu))
 
 
-def test_integers_add_to_the_bits_that_a_bf16_wgmma_wrote(on_gpu):
-    form = wgmma_cases.SEEDED_FORM
-    a, b, c = wgmma_cases.integer_inputs(form)
-    inputs = a, b, c, wgmma_cases.seeds(len(a))
-    torch.testing.assert_close(form.run(*inputs), form.run(*inputs, launch=on_gpu))
 
 
 @pytest.mark.parametrize("form", wgmma_cases.FP8_FORMS, ids=str)

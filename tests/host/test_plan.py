@@ -25,7 +25,7 @@ WORKSPACE = 2**47
 MAX_WORKSPACE_BYTES = 64 * 2**20
 MAX_SHARED_BYTES = 227 * 1024
 NONE, UPPER_LEFT, LOWER_RIGHT = CORNERS = tuple(_planner.Causality.__members__.values())
-UNPINNED = False, None, None  # and with no least density, and no Sol-Attn
+UNPINNED = False, None  # and with no least density
 GPUS = [(90, 114), (90, 132), (100, 148), (103, 160)]  # architecture and SMs
 
 Facts = namedtuple(
@@ -65,10 +65,14 @@ class Problem:
     is_additive: bool = False  # of the mask
     sequences: int | None = None
     precision: int = 0
+    sol: _planner.Sol | None = None
 
     def block_mask(self):
         rows, keys = map(ceil_div, (self.q_len, self.kv_len), self.block_size)
-        sizes, strides = (1, self.heads, rows, keys), (0, rows * keys, keys, 1)
+        sizes, strides = (
+            (1, self.heads, rows, keys),
+            (self.heads * rows * keys, rows * keys, keys, 1),
+        )
         mask = _planner.TensorInfo(2**44, _planner.ScalarType.BOOL, sizes, strides)
         return _planner.BlockMask(mask, *self.block_size)
 
@@ -86,9 +90,9 @@ class Problem:
         mask = key_mask(self.batch, self.kv_len, self.is_additive) if self.masked else None
         blocks = self.block_mask() if self.block_size else None
         offsets = None if self.sequences is None else self.offsets()
-        preferences = _planner.Tuning(self.tuning), _planner.Precision(self.precision)
+        preferences = _planner.Tuning(self.tuning), _planner.Precision(self.precision), *UNPINNED
         call = _planner.Call(
-            query, key, key, mask, self.causal, None, blocks, offsets, *preferences, *UNPINNED
+            query, key, key, mask, self.causal, None, blocks, offsets, *preferences, self.sol
         )
         return _planner.plan(call, query, 0, WORKSPACE, *self.gpu)
 
@@ -285,7 +289,7 @@ def test_a_packed_map_begins_with_its_tensor_and_each_window_ends_at_its_row(tot
     offsets = Problem(GPUS[0], 1, 1, total, total, sequences=2).offsets()
     preferences = _planner.Tuning(0), _planner.Precision(0)
     call = _planner.Call(
-        tensor, tensor, tensor, None, NONE, None, None, offsets, *preferences, *UNPINNED
+        tensor, tensor, tensor, None, NONE, None, None, offsets, *preferences, *UNPINNED, None
     )
     launches, _ = _planner.plan(call, tensor, 0, WORKSPACE, *GPUS[0])
     for tensor_map in attention_launch(launches)["tensor_maps"]:
@@ -360,6 +364,9 @@ def test_long_work_is_spread_over_the_whole_gpu(walk, gpu, sizes, causal):
 @example(Problem((100, 148), 1, 1, 1, MAX_LENGTH, block_size=(64, 64)))
 def test_launches_are_within_the_limits_at_any_length(problem):
     launches, workspace_bytes = problem.plan()
+    if attention_launch(launches)["kernel"].endswith("_sparse"):  # its lists grow as the mask does
+        rows = problem.batch * problem.heads * ceil_div(problem.q_len, 128)
+        workspace_bytes -= 8 * rows * (ceil_div(problem.kv_len, 128) + 2)
     assert workspace_bytes <= MAX_WORKSPACE_BYTES
     assert attention_launch(launches)["grid"] <= problem.gpu[1]  # persistent
     for launch in launches:
@@ -381,11 +388,12 @@ def test_launches_are_within_the_limits_at_any_length(problem):
 def test_the_plan_can_reach_each_kernel_in_the_table(gpu):
     built = {kernel.name for kernel in _C.kernels() if kernel.arch == gpu[0]}
     choices = (1, 256, 9000), (1, 9000), (64, 128), (NONE, LOWER_RIGHT)
-    kinds = [{"masked": True, "is_additive": True}, {"block_size": (128, 128)}, {"sequences": 3}]
+    kinds = [{"masked": True, "is_additive": True}, {"block_size": (64, 64)}, {"sequences": 3}]
     kinds += [{"tuning": each} for each in TUNINGS.values()]
     # 8 bits pay only for a long call, and under a block mask for a very long one.
     long = Problem(gpu, 1, 12, 75600, 75600, precision=PRECISIONS["8bit"])
-    in_eight_bits = long, replace(long, masked=True), replace(long, block_size=(128, 128))
+    in_eight_bits = long, replace(long, masked=True), replace(long, block_size=(64, 64))
+    in_eight_bits += (replace(long, block_size=(64, 64), sol=_planner.Sol(1, 0, 0, True)),)
     planned = {launch["kernel"] for each in in_eight_bits for launch in each.plan()[0]}
     planned |= {
         launch["kernel"]

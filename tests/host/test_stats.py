@@ -1,4 +1,6 @@
 import re
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -67,10 +69,21 @@ def test_ever_new_shapes_do_not_grow_the_table(simulated_gpu, monkeypatch):
 
 
 def test_no_count_is_lost_between_threads():
-    tensors = qkv(1, 1, 1)
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: b200_attn.attention(*tensors), range(400)))
-    assert b200_attn.stats().declined == 400
+    """One thread is held between its reading of a count and its writing, and another counts."""
+    has_read = threading.Event()
+
+    class Slow(int):
+        def __radd__(self, count):
+            has_read.set()
+            time.sleep(0.05)
+            return count + int(self)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(_stats.count, None, "a reason", Slow(1))
+        has_read.wait()
+        _stats.count(None, "a reason", 1)
+    (row,) = b200_attn.stats().rows
+    assert (row.calls, row.copies) == (2, 2)
 
 
 def test_with_no_call_it_points_to_the_causes():

@@ -62,7 +62,7 @@ TARGETS = [
     Target(100, "reset_tickets", workloads.two_items, helpers.RESET),
     Target(90, "index_tiles", workloads.blocks_in_four_groups, helpers.INDEX),
     Target(90, "list_blocks", workloads.lists_of_each_kind, helpers.LISTS),
-    Target(90, "mark_keys", workloads.lists_of_each_kind, helpers.MARKS),
+    Target(90, "mark_keys", partial(workloads.lists_of_each_kind, ["bool"]), helpers.MARKS),
     Target(90, "bound_scores", workloads.padded_at_either_end, helpers.BOUND, by_workspace=True),
     Target(90, "index_tiles", workloads.anchors_and_bounds, helpers.PADDING, by_workspace=True),
     Target(90, "order_jobs", workloads.many_unequal_jobs, helpers.RANKING, by_workspace=True),

@@ -286,12 +286,12 @@ def private_steps(kernel):
     return [Workload(inputs, sm_count=1)]
 
 
-def lists_of_each_kind():
+def lists_of_each_kind(forms=("bool", "fp32")):
     """Nine lists take two CTAs. The first has blocks in each of a warp's loads."""
     counts = (21, 31, 40), *block_lists.COUNTS[-8:]
     keys = _listed(Draw(BF16_64, "cpu"), *counts, blocks=130)
-    bias = replace(keys, attn_mask=encode(keys.attn_mask, "fp32", None))
-    return [Workload(each, sm_count=9) for each in (keys, bias)]
+    masks = (encode(keys.attn_mask, form, None) for form in forms)
+    return [Workload(replace(keys, attn_mask=mask), sm_count=9) for mask in masks]
 
 
 def many_unequal_jobs():

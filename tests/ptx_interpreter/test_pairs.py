@@ -1,4 +1,4 @@
-"""tcgen05 and TMA with cta_group::2. calibrate_fa4.py checks the layouts on another's code."""
+"""tcgen05 and TMA with cta_group::2."""
 
 import pytest
 import torch

@@ -119,7 +119,8 @@ GATHERING = [
     replace(
         no_mbarrier_wait(redundant_lines=math.inf), reasons=(RACE, UNWRITTEN, PHASE, UNOBSERVED)
     ),
-    *only(BLACKWELL, "no_arrive", "too_many_bytes"),
+    # Nobody waits for the slot of a worker's last V.
+    *allowing(only(BLACKWELL, "no_arrive", "too_many_bytes"), no_arrive=1),
     reads_zero("list_reads_zero", GLOBAL_LOAD, CHANGED_BITS, *OUT_OF_STEP),
     dropped("store_of_output", r"st\.global\.v2", CHANGED_BITS, sample=4),
 ]

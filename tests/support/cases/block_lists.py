@@ -99,10 +99,10 @@ CASES: list[Case] = [
     *_cases("climb", scattered(share=0.7), inner=ranges.climb, step=60),
     *_cases(
         "overflow",
-        listed([0, 2, 3, 5], [0, 1, 4, 5]),
+        listed([0, 2, 3, 4, 5], [1, 2, 3, 4, 5]),
         [BF16_128],
         inner=ranges.overflow,
-        keys=slice(4 * BLOCK + 3, 4 * BLOCK + 9),
+        keys=slice(BLOCK + 3, BLOCK + 9),
         q_len=128,
         kv_len=6 * BLOCK,
         tags=Tag.REDO,
