@@ -30,7 +30,7 @@ const Kernel* default_kernel(int arch, const Demand& demand, Precision precision
 // where they never do.
 double least_paying_density(const Demand& demand, const Workload& workload) {
   // What quantising and its launches cost, as the number of scores that save as much. They are set
-  // from the calls of `python -m benchmarks.eight_bit_sweep` on an H100 and an H200, with a margin.
+  // from the calls of `python -m benchmarks eight_bit_sweep` on an H200, with a margin.
   constexpr double kForEachQuery = 1500;
   constexpr double kForEachKey = 3000;
   constexpr double kForTheCall = 1.2e8;

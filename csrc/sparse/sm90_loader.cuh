@@ -62,30 +62,48 @@ class GatheringLoader {
       const BlockList list(lists, work);
       MixedWalk walk(list.header(lists));
       bool has_asked = kOfValues;
+      int tiles = 0;
       do {
         if (!has_asked && walk.steps_left() <= kNoticeTiles) {
           ask_for_work(storage_.queue);
           has_asked = true;
         }
-        const ListedTile tile = list.tile(lists, walk.index());
-        if constexpr (!kOfValues) leave_note(work, tile, walk);
-        __syncwarp();
-        load(work, tile, walk.is_private());
+        if (!kOfValues && tiles++ % kNotesAtOnce == 0) leave_notes(work, list, walk);
+        load(work, list.tile(lists, walk.index()), walk.is_private());
       } while (walk.next());
     }
   }
 
  private:
-  __device__ __forceinline__ void leave_note(const Item& item, ListedTile tile,
-                                             const MixedWalk& walk) const {
-    const int rows = ptx::fresh_lane_index();
-    if (rows >= kHalves) return;
-    // In a private step the first half's tile comes first.
-    const bool skips = rows == 0 ? walk.is_private() : walk.next_step_is_private();
-    const uint32_t flags =
-        (walk.has_next_step() ? GatheredNote::kHasNext : 0) | (skips ? GatheredNote::kSkips : 0);
-    GatheredTile& note = storage_.notes[count_ % Config::kTilesInTurn].of_rows[rows];
-    note.look_up<Config>(params_, item, rows, tile, flags);
+  // In 8 bits a note takes two trips to L2, which is longer than a private tile lasts. So the notes
+  // of several tiles are made together, by a lane for each half of the rows. The exact kernel's
+  // ring is too short to cover that pause. A warpgroup is done with a note once it has freed its
+  // next tile, which is at most two further on.
+  static constexpr int kNotesAtOnce = Config::kIsEightBit ? 8 : 1;
+  static_assert(kNotesAtOnce + Config::kRingSlots / 2 + 2 <= Config::kTilesInTurn);
+
+  __device__ __forceinline__ void leave_notes(const Item& item, BlockList list,
+                                              MixedWalk walk) const {
+    const int own_tile = ptx::fresh_lane_index() / kHalves;
+    const int rows = ptx::fresh_lane_index() % kHalves;
+    int index = -1;
+    uint32_t flags = 0;
+    int tile = 0;
+#pragma unroll 1
+    do {
+      // In a private step the first half's tile comes first.
+      const bool skips = rows == 0 ? walk.is_private() : walk.next_step_is_private();
+      if (tile == own_tile) {
+        index = walk.index();
+        flags = (walk.has_next_step() ? GatheredNote::kHasNext : 0) |
+                (skips ? GatheredNote::kSkips : 0);
+      }
+    } while (++tile < kNotesAtOnce && walk.next());
+    if (index >= 0) {
+      GatheredTile& note = storage_.notes[(count_ + own_tile) % Config::kTilesInTurn].of_rows[rows];
+      note.look_up<Config>(params_, item, rows, list.tile(params_.gathering.lists, index), flags);
+    }
+    __syncwarp();
   }
 
   __device__ __forceinline__ void load(const Item& item, ListedTile tile, bool is_private) {

@@ -32,8 +32,6 @@ def test_integers(form, on_gpu):
     torch.testing.assert_close(form.run(*inputs), form.run(*inputs, launch=on_gpu))
 
 
-
-
 @pytest.mark.parametrize("form", wgmma_cases.FP8_FORMS, ids=str)
 def test_fp8(form, on_gpu):
     names, inputs = wgmma_cases.fp8_inputs(form)

@@ -10,6 +10,7 @@ from b200_attn import Sol
 from tests.support import sol_oracle
 from tests.support.oracle import assert_rows_close, relative_l2
 from tests.support.simulated_gpu import expected_sol
+from tests.support.video_inputs import video
 
 pytestmark = pytest.mark.gpu
 
@@ -60,9 +61,9 @@ def test_a_call_with_padding_gives_the_output_and_the_lse_and_is_explained():
 
 @pytest.mark.usefixtures("has_eight_bits")
 def test_a_long_call_runs_in_8_bits():
-    tensors = inputs(32768, heads=12)
-    exact = b200_attn.attention(*tensors, sparse=SOL).double()
-    out = b200_attn.attention(*tensors, sparse=SOL, precision="8bit")
+    tensors = video(12, 32768, (30, 52))
+    exact = b200_attn.attention(*tensors, sparse=Sol()).double()
+    out = b200_attn.attention(*tensors, sparse=Sol(), precision="8bit")
     assert sorted("8bit" in kernel for kernel in b200_attn.stats().kernels) == [False, True]
     assert 0.005 < relative_l2(out, exact) < 0.06
     assert relative_l2(b200_attn.attention(*tensors), exact) > 0.12
