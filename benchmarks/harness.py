@@ -1,80 +1,140 @@
-"""What the GPU benchmarks share: options, strict mode, checking, timing and the JSON file."""
+"""What every benchmark does: it opens a row, checks its calls, races them and notes its targets."""
 
-import argparse
-import json
-import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import torch
-from tqdm import tqdm
+import torch.nn.functional as F
+from torch import Tensor
 
 import b200_attn
 from b200_attn._cli import timing
-from benchmarks import baselines
-from tests.support.oracle import Inputs, check, sample_rows
+from b200_attn._selfcheck import errors
+from benchmarks.shapes import Shape
+from tests.support import oracle
+from tests.support.oracle import Inputs
 
+Call = Callable[[], Tensor]
+T = TypeVar("T")
+
+OURS, SDPA, EXACT, EIGHT_BIT = "b200_attn", "SDPA", "exact", "8bit"
 MIB = 2**20
+# The clock of a power-limited GPU takes about this long to follow a new load.
+LONG_TURN_MS = 150.0
+TURN_MS = 50.0
+# On the relative L2 error, which is about 4% on normal inputs.
+EIGHT_BIT_TOLERANCE = 0.06
+_TINY_LENGTH = 192
 
 
 @dataclass
-class Benchmark:
-    """One run of one script. Whatever is put in `results` is saved with the run's settings."""
+class Row:
+    """One race. A row with a fault is saved, and never published."""
 
-    options: argparse.Namespace
-    results: dict[str, Any] = field(default_factory=dict)
+    ms: dict[str, float] = field(default_factory=dict)  # by contender
+    facts: dict[str, Any] = field(default_factory=dict)
+    targets: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
 
-    def race(self, label: str, calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    def expect(self, holds: object, fault: str) -> None:
+        if not holds:
+            self.faults.append(fault)
+
+    def at_least(self, name: str, value: float, target: float) -> None:
+        self._judge(value >= target, f"{name} is {value:.4g}, for at least {target:.4g}")
+
+    def at_most(self, name: str, value: float, limit: float) -> None:
+        self._judge(value <= limit, f"{name} is {value:.4g}, for at most {limit:.4g}")
+
+    def _judge(self, is_met: bool, words: str) -> None:
+        self.targets.append(f"{'met' if is_met else 'MISSED'}: {words}")
+
+    def checked(self, inputs: Inputs, precision: str = EXACT) -> Call:
+        """Our call. It is a fault if it differs from float64, or is not of this precision."""
+        call = partial(b200_attn.attention, **inputs.arguments(), precision=precision)
+        out = call()
+        if precision == EXACT:
+            self.check(inputs, out)
+        else:
+            error = sampled_error(inputs, out)
+            self.expect(error <= EIGHT_BIT_TOLERANCE, f"8 bits have an error of {error:.2%}")
+            self.expect_eight_bits(out, call(precision=EXACT))
+        return call
+
+    def check(self, inputs: Inputs, out: Tensor) -> None:
+        try:
+            oracle.check(inputs, out, rows=oracle.sample_rows(out.size(2), out.device))
+        except AssertionError as error:
+            self.faults.append(str(error))
+
+    def expect_eight_bits(self, out: Tensor, exact_out: Tensor) -> None:
+        """Under a mask the GPU may choose the exact kernel, which shows only in the bits."""
+        self.expect(not torch.equal(out, exact_out), "the exact kernel ran where 8 bits were due")
+
+
+@dataclass
+class Run:
+    """The settings of a run, which hands each row to `on_row` as soon as it ends."""
+
+    device: torch.device
+    on_row: Callable[[str, Row], None]
+    seed: int = 2  # of the sweeps
+    sparse_peers: str | None = None  # a module's name
+    is_tiny: bool = False  # a rehearsal of every path, whose figures mean nothing
+
+    @contextmanager
+    def row(self, label: str, strict: bool = True) -> Iterator[Row]:
+        """An error in the body is the row's fault, and the next row still runs."""
+        row = Row()
+        torch.manual_seed(self.seed)
+        try:
+            with b200_attn.strict() if strict else nullcontext():
+                yield row
+        except Exception as error:
+            traceback.print_exc()
+            row.faults.append(errors.in_one_line(error))
+        self.on_row(label, row)
+
+    def race(
+        self, calls: Mapping[str, Callable[[], object]], turn_ms: float = TURN_MS
+    ) -> dict[str, float]:
         """Median milliseconds for each call."""
-        rounds, turn_ms = self.options.rounds, self.options.turn_ms
-        with tqdm(total=rounds * len(calls), desc=label, leave=False, disable=None) as bar:
-            return timing.race(calls, rounds=rounds, turn_ms=turn_ms, on_turn=bar.update)
+        return timing.race(calls, turn_ms=turn_ms)
+
+    def sized(self, full: T, *, tiny: T) -> T:
+        return tiny if self.is_tiny else full
+
+    def fit(self, shape: Shape) -> Shape:
+        q_len, kv_len = (min(each, _TINY_LENGTH) for each in (shape.q_len, shape.kv_len))
+        tiny = replace(shape, batch=1, heads=shape.group, q_len=q_len, kv_len=kv_len)
+        return self.sized(shape, tiny=tiny)
+
+    def inputs(self, shape: Shape) -> Inputs:
+        return self.fit(shape).inputs(self.device)
 
 
-def make_parser(description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument(
-        "--output", type=Path, default=Path("build/benchmarks"), help="folder for the results"
-    )
-    parser.add_argument("--rounds", type=int, default=timing.ROUNDS, help="turns for each call")
-    parser.add_argument(
-        "--turn-ms", type=float, default=timing.TURN_MS, help="untimed, and then again timed"
-    )
-    return parser
+def sdpa(inputs: Inputs) -> Call:
+    """It looks SDPA up in each call, as a model does."""
+    arguments = inputs.arguments()
+    return lambda: F.scaled_dot_product_attention(**arguments)
 
 
-@contextmanager
-def running(name: str, options: argparse.Namespace, strict: bool = True) -> Iterator[Benchmark]:
-    """Runs the body, and saves its results as NAME.json even if it is cut short."""
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a GPU, and PyTorch sees none.")
-    settings = {
-        "gpu": torch.cuda.get_device_name(),
-        "torch": torch.__version__,
-        "cudnn": torch.backends.cudnn.version(),
-        "rounds": options.rounds,
-        "turn_ms": options.turn_ms,
-    }
-    print(f"{name}: " + ", ".join(f"{key} {value}" for key, value in settings.items()) + "\n")
-    options.output.mkdir(parents=True, exist_ok=True)
-    benchmark = Benchmark(options, settings)
-    torch.manual_seed(0)
-    try:
-        with b200_attn.strict() if strict else nullcontext():
-            yield benchmark
-    finally:
-        path = options.output / f"{name}.json"
-        path.write_text(json.dumps(benchmark.results, indent=1) + "\n")
-        print(f"Saved {path}\n")
+def sampled_errors(inputs: Inputs, calls: Mapping[str, Call]) -> dict[str, float]:
+    """Each call's relative L2 error against float64, on sampled rows."""
+    rows = oracle.sample_rows(inputs.query.size(2), inputs.query.device)
+    expected = oracle.oracle(inputs, rows).out
+    return {name: oracle.relative_l2(call()[:, :, rows], expected) for name, call in calls.items()}
 
 
-def checked(inputs: Inputs) -> baselines.Call:
-    """Our call, once its output has matched float64 on sampled rows."""
-    call = baselines.ours(inputs)
-    check(inputs, call(), rows=sample_rows(inputs.query.size(2), inputs.query.device))
-    return call
+def sampled_error(inputs: Inputs, out: Tensor) -> float:
+    return sampled_errors(inputs, {OURS: lambda: out})[OURS]
+
+
+@cache
+def note(words: str) -> None:
+    """Says each thing once."""
+    print(words)

@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from benchmarks.table import against_limit, print_table
+from benchmarks.report import markdown
 from tests.support import sass
 from tests.support.cases.case import TILE
 
@@ -43,17 +43,17 @@ def print_opcodes(trips: dict[str, sass.Trip]) -> None:
         {heading: opcode, **{kind: count[opcode] for kind, count in counts.items()}}
         for opcode, _ in sum(counts.values(), Counter()).most_common()
     ]
-    print_table([*rows, {heading: "Total", **{kind: len(trip) for kind, trip in trips.items()}}])
+    total = {heading: "Total", **{kind: len(trip) for kind, trip in trips.items()}}
+    print(markdown([*rows, total]), end="\n\n")
 
 
 def print_budget(trips: dict[str, sass.Trip], head_dim: int) -> None:
     budgets = {kind: cycle_budget(trip, head_dim) for kind, trip in trips.items()}
-    print_table(
-        [
-            {"Cycles per SM and tile": part, **{kind: budgets[kind][part] for kind in budgets}}
-            for part in next(iter(budgets.values()))
-        ]
-    )
+    rows = [
+        {"Cycles per SM and tile": part, **{kind: budgets[kind][part] for kind in budgets}}
+        for part in next(iter(budgets.values()))
+    ]
+    print(markdown(rows), end="\n\n")
 
 
 def built_cubin(arch: int, kernel: str) -> bytes:
@@ -90,8 +90,7 @@ def main() -> None:
     print_budget(trips, options.head_dim)
     if options.head_dim == 128 and not options.masked:
         for kind, trip in trips.items():
-            verdict = against_limit(len(trip), sass.B200_LOOP_LIMITS[kind])
-            print(f"{kind}: {len(trip)} instructions ({verdict})")
+            print(f"{kind}: {len(trip)} instructions, of at most {sass.B200_LOOP_LIMITS[kind]}")
 
 
 if __name__ == "__main__":

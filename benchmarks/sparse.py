@@ -1,191 +1,211 @@
-"""Sparse calls, with their planning and preparation, beside the dense call.
+"""Sparse calls, with their planning and preparation, beside our dense call and other libraries.
 
 Efficiency is the density times the dense call's time, over the call's own.
 """
 
+import importlib
 import math
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+import b200_attn
 from b200_attn import masks
-from benchmarks import baselines, harness
-from benchmarks.shapes import Shape
-from benchmarks.table import against_limit, against_target, print_table
-from tests.support.gpu import extra_bytes
+from benchmarks import harness
+from benchmarks.harness import EIGHT_BIT, EXACT, LONG_TURN_MS, MIB, OURS, SDPA, Call, Row, Run
+from benchmarks.shapes import BLOCKS, WAN, Shape
+from tests.support import gpu, oracle, sol_oracle, video_inputs
 from tests.support.oracle import Inputs
-from tests.support.video_inputs import top_k, video
-
-LATENT = (18, 32, 56)
-SHAPE = Shape("block-sparse", 1, 12, math.prod(LATENT), math.prod(LATENT))
-CHUNKED = Shape("block-causal", 1, 12, 32_760, 32_760)
-CHUNK = 4680
-LARGE = Shape("large", 1, 40, 75_600, 75_600)
-BLOCK = 128
 
 DENSE = "dense"
-LIMIT = 1.15  # on the time, over density x the dense time
-CHUNKED_LIMIT = 0.68  # on the time, over the dense time
-MEMORY_LIMIT_MIB = 256
-# By heads, length and frame: the block size and density of each row, and its least efficiency.
-TOP_K_ROWS = {
-    (12, 32_768, (30, 52)): [
-        ((64, 64), 0.125, 0.78),
-        ((64, 128), 0.125, 0.78),
-        ((128, 64), 0.125, 0.85),
-        ((64, 64), 0.05, 0.72),
-        ((64, 64), 0.25, 0.78),
-    ],
-    (6, 75_600, (45, 80)): [((64, 64), 0.125, 0.72)],
-}
-RANDOM_LISTS_TARGET = 0.64
-KEY_MASK_LIMIT = 1.05  # on the time, over that with no such mask
-EIGHT_BIT_TARGET = 1.25
+SOL = {EXACT: "sparse", EIGHT_BIT: "both"}
+SOL_TARGETS = {EXACT: 3.3, EIGHT_BIT: 4.0}  # times our exact dense call
+# Heads, tokens, and the rows and columns of a frame.
+VIDEO_480P, VIDEO_720P = (12, 32_768, (30, 52)), (6, 75_600, (45, 80))
+# The block size, the density, and the least efficiency.
+TOP_K = [
+    ((64, 64), 0.125, 0.78),
+    ((64, 128), 0.125, 0.78),
+    ((128, 64), 0.125, 0.85),
+    ((64, 64), 0.05, 0.72),
+    ((64, 64), 0.25, 0.78),
+]
+LATENT = (18, 32, 56)
+# The tile and the window.
+SLIDING = [((6, 8, 8), (1, 3, 3)), ((2, 8, 8), (3, 3, 3)), ((6, 8, 8), (3, 4, 3))]
+_TURN_MS = 100.0  # a sparse call draws less power than the dense one, so the clock must settle
 
 
-def random_blocks(shape: Shape, density: float | Tensor, size: int = BLOCK) -> Tensor:
-    """A mask for each head, with the diagonal. `density` broadcasts to [heads, rows, 1]."""
-    count = math.ceil(shape.q_len / size)
-    drawn = torch.rand(shape.heads, count, count, device="cuda") < density
-    return drawn | torch.eye(count, dtype=torch.bool, device="cuda")
-
-
-def patterns(dense: Inputs) -> dict[str, Inputs]:
-    def sliding(tile: tuple[int, int, int], window: tuple[int, int, int]) -> Inputs:
-        tiles = masks.sliding_tiles(LATENT, tile, window, device="cuda")
-        return replace(dense, block_mask=tiles.block_mask, block_size=(math.prod(tile),) * 2)
-
-    def drawn(density: float | Tensor) -> Inputs:
-        return replace(dense, block_mask=random_blocks(SHAPE, density))
-
-    by_head = torch.logspace(-2, 0, SHAPE.heads, device="cuda").view(-1, 1, 1)
-    by_row = torch.full((SHAPE.q_len // BLOCK, 1), 0.05, device="cuda")
-    by_row[-12:] = 1
-    return {
-        "tiles of 6x8x8, window 1x3x3": sliding((6, 8, 8), (1, 3, 3)),
-        "tiles of 2x8x8, window 3x3x3": sliding((2, 8, 8), (3, 3, 3)),
-        "tiles of 6x8x8, window 3x4x3": sliding((6, 8, 8), (3, 4, 3)),
-        "random for each head": drawn(0.12),
-        "heads from 1% up to 100%": drawn(by_head),
-        "rows of 5%, the last 12 of 100%": drawn(by_row),
-    }
-
-
-def time_patterns(benchmark: harness.Benchmark) -> None:
-    dense = SHAPE.inputs()
-    inputs = patterns(dense)
-    calls = {name: harness.checked(each) for name, each in {DENSE: dense, **inputs}.items()}
-    times = benchmark.results["ms"] = benchmark.race("block masks", calls)
-    densities = benchmark.results["density"] = {
-        name: each.block_mask.float().mean().item() for name, each in inputs.items()
-    }
-    rows = []
-    for name, density in densities.items():
-        ratio = times[name] / (density * times[DENSE])
-        rows.append(
-            {
-                "block_mask": name,
-                "density": f"{density:.3f}",
-                "ms": f"{times[name]:.3f}",
-                "vs density x dense": f"{ratio:.3f}x",
-                "target": against_limit(ratio, LIMIT),
-            }
-        )
-    print(f"{list(dense.query.shape)}, where the dense call takes {times[DENSE]:.3f} ms\n")
-    print_table(rows)
-
-
-def time_top_k(benchmark: harness.Benchmark) -> None:
-    rows = benchmark.results["top_k"] = []
-    for (heads, length, frame), settings in TOP_K_ROWS.items():
-        dense = Inputs(*video(heads, length, frame))
-        contenders = {}
-        for size, density, target in settings:
-            kept = top_k(dense.query, dense.key, density, size)
-            contenders[f"{size[0]} x {size[1]}, {density}"] = kept, size, target
-        if length == 32_768:
-            noise = torch.randn_like(dense.query), torch.randn_like(dense.key)
-            kept = top_k(*noise, 0.125, (64, 64))
-            contenders["64 x 64, 0.125, random lists"] = kept, (64, 64), RANDOM_LISTS_TARGET
-        calls = {
-            name: harness.checked(replace(dense, block_mask=kept, block_size=size))
-            for name, (kept, size, _) in contenders.items()
+def sol(run: Run) -> None:
+    with run.row("Sol-Attn") as row:
+        inputs = _video(run, *VIDEO_480P)
+        kept, _ = sol_oracle.routing(inputs.query, inputs.key, tau=1.0)
+        last_head = (each[:, -1:] for each in (inputs.query, inputs.key, inputs.value, kept))
+        expected, _ = sol_oracle.attention(*last_head)
+        calls = {SDPA: harness.sdpa(inputs)}
+        limits = {
+            EXACT: oracle.ROW_TOLERANCE[torch.bfloat16],
+            EIGHT_BIT: harness.EIGHT_BIT_TOLERANCE,
         }
-        times = benchmark.race(f"{length} tokens", {DENSE: harness.checked(dense), **calls})
-        for name, (kept, _, target) in contenders.items():
-            density = kept.float().mean().item()
-            efficiency = density * times[DENSE] / times[name]
-            rows.append(
-                {
-                    "Blocks and density": name,
-                    "Shape": str(list(dense.query.shape)),
-                    "dense ms": f"{times[DENSE]:.3f}",
-                    "ms": f"{times[name]:.3f}",
-                    "TFLOP/s": f"{density * 4 * heads * length**2 * 128 / times[name] / 1e9:.0f}",
-                    "efficiency": f"{efficiency:.3f}",
-                    "target": against_target(efficiency, target),
-                }
+        for precision, name in SOL.items():
+            calls[precision] = row.checked(inputs, precision)
+            calls[name] = partial(calls[precision], sparse=b200_attn.Sol(tau=1.0))
+            # The median, since rounding may flip a block at the threshold in some rows.
+            error = oracle.row_errors(calls[name]()[:, -1:], expected).median().item()
+            row.expect(error <= limits[precision], f"{name} is {error:.2e} from its formulas")
+        row.expect_eight_bits(calls[SOL[EIGHT_BIT]](), calls[SOL[EXACT]]())
+        row.facts["density"] = _density(kept)
+        row.ms = run.race(calls, LONG_TURN_MS)
+        for precision, name in SOL.items():
+            row.at_least(
+                f"{name}, over dense", row.ms[EXACT] / row.ms[name], SOL_TARGETS[precision]
             )
-    print_table(rows)
 
 
-def time_additions(benchmark: harness.Benchmark) -> None:
+def blocks(run: Run) -> None:
+    with run.row("top-k") as row:
+        video = _video(run, *VIDEO_480P)
+        masked = {
+            f"{size[0]} x {size[1]}, top {density:.1%}": (_top_k(video, density, size), target)
+            for size, density, target in TOP_K
+        }
+        noise = Inputs(*map(torch.randn_like, (video.query, video.key, video.value)))
+        at_random = replace(_top_k(video), block_mask=_top_k(noise).block_mask)
+        _race_masks(run, row, video, {**masked, "64 x 64, random": (at_random, 0.64)})
+    with run.row("top-k at 720p") as row:
+        video = _video(run, *VIDEO_720P)
+        _race_masks(run, row, video, {"64 x 64, top 12.5%, at 720p": (_top_k(video), 0.72)})
+    with run.row("large blocks") as row:
+        latent = run.sized(LATENT, tiny=(6, 8, 8))
+        length = math.prod(latent)
+        plain = Shape(1, run.sized(12, tiny=1), length, length).inputs(run.device)
+        masked = {name: (each, 1 / 1.15) for name, each in _large_blocks(plain, latent).items()}
+        _race_masks(run, row, plain, masked)
+    with run.row("additions") as row:
+        _additions(run, row)
+    with run.row("block-causal attn_mask") as row:
+        plain = run.inputs(WAN)
+        chunk = torch.arange(plain.query.size(2), device=run.device) // 4680
+        causal = replace(plain, attn_mask=chunk <= chunk[:, None])
+        row.ms = run.race({DENSE: row.checked(plain), OURS: row.checked(causal)}, _TURN_MS)
+        row.at_most("the time over dense", row.ms[OURS] / row.ms[DENSE], 0.68)
+    with run.row("memory") as row:
+        large = Shape(1, 40, 75_600, 75_600, mask=BLOCKS, kept=0.1, block_size=(64, 64))
+        row.facts["mib"] = gpu.peak_beyond_results(row.checked(run.inputs(large))) / MIB
+        row.at_most("MiB beyond the output", row.facts["mib"], 256)
+
+
+def sparse_peers(run: Run) -> None:
+    """The peers plan their masks beforehand, untimed. Our call plans its own each time."""
+    with run.row("64 x 64, top 12.5%") as row:
+        inputs = _top_k(_video(run, *VIDEO_480P))
+        arguments = inputs.query, inputs.key, inputs.value, inputs.block_mask
+        makers = {"FlexAttention": _flex}
+        if (module := run.sparse_peers) is not None:
+            makers[module] = lambda *args: importlib.import_module(module).contenders(*args)
+        calls = {OURS: row.checked(inputs)}
+        for source, make in makers.items():
+            try:
+                found = make(*arguments)
+                errors = harness.sampled_errors(inputs, found)
+            except Exception as error:  # another's compiler or kernel raises anything
+                harness.note(f"{source} is left out: {error!r}")
+                continue
+            for name, distance in errors.items():
+                if distance <= oracle.ROW_TOLERANCE[torch.bfloat16]:
+                    calls[name] = found[name]
+                else:
+                    harness.note(f"{name} is left out: its error is {distance:.2e}")
+        flops = 4 * inputs.query.numel() * inputs.key.size(2)
+        row.facts["flops"] = flops * _density(inputs.block_mask)
+        row.ms = run.race(calls, LONG_TURN_MS)
+        if others := [ms for name, ms in row.ms.items() if name != OURS]:
+            row.at_least("the speed-up over the fastest peer", min(others) / row.ms[OURS], 1)
+
+
+def _flex(query: Tensor, key: Tensor, value: Tensor, kept: Tensor) -> dict[str, Call]:
+    """Every kept block is given as a full one, which the compiled kernel does not mask."""
+    counts = kept.sum(-1, dtype=torch.int32)
+    indices = kept.int().argsort(dim=-1, descending=True, stable=True).int()
+    block_mask = BlockMask.from_kv_blocks(
+        torch.zeros_like(counts),
+        torch.zeros_like(indices),
+        counts,
+        indices,
+        BLOCK_SIZE=64,
+        mask_mod=lambda batch, head, row, column: kept[batch, head, row // 64, column // 64],
+    )
+    tile = {"BLOCK_M": 64, "BLOCK_N": 64, "num_warps": 4}  # its default tile exceeds a block
+    options = {"block_mask": block_mask, "kernel_options": tile}
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return {"FlexAttention": partial(compiled, query, key, value, **options)}
+
+
+def _race_masks(
+    run: Run, row: Row, plain: Inputs, masked: Mapping[str, tuple[Inputs, float]]
+) -> None:
+    """Each masked call comes with its least efficiency."""
+    calls = {name: row.checked(inputs) for name, (inputs, _) in masked.items()}
+    row.ms = run.race({DENSE: row.checked(plain), **calls}, _TURN_MS)
+    row.facts = {"density": {}, "efficiency": {}}
+    for name, (inputs, target) in masked.items():
+        density = row.facts["density"][name] = _density(inputs.block_mask)
+        efficiency = row.facts["efficiency"][name] = density * row.ms[DENSE] / row.ms[name]
+        row.at_least(f"the efficiency of {name}", efficiency, target)
+
+
+def _additions(run: Run, row: Row) -> None:
     """A mask of keys that leaves a quarter of the blocks ragged, as VSA's cubes do, and 8 bits."""
-    dense = Inputs(*video(12, 32_768, (30, 52)))
-    eighth, quarter = (
-        replace(
-            dense, block_mask=top_k(dense.query, dense.key, each, (64, 64)), block_size=(64, 64)
-        )
-        for each in (0.125, 0.25)
-    )
-    sizes = torch.where(torch.rand(512, 1, device="cuda") < 0.27, 32, 64)
-    live = (torch.arange(64, device="cuda") < sizes).view(1, 1, 1, -1)
+    video = _video(run, *VIDEO_480P)
+    eighth, quarter = _top_k(video), _top_k(video, 0.25)
+    is_ragged = torch.rand(video.key.size(2) // 64, 1, device=run.device) < 0.27
+    live = torch.arange(64, device=run.device) < torch.where(is_ragged, 32, 64)
     calls = {
-        "plain": harness.checked(eighth),
-        "ragged": harness.checked(replace(eighth, attn_mask=live)),
-        **baselines.our_precisions(quarter),
+        "plain": row.checked(eighth),
+        "ragged": row.checked(replace(eighth, attn_mask=live.view(1, 1, 1, -1))),
+        **{precision: row.checked(quarter, precision) for precision in (EXACT, EIGHT_BIT)},
     }
-    _, kernel = baselines.with_kernel_name(calls[baselines.EIGHT_BIT])
-    times = benchmark.results["additions_ms"] = benchmark.race("additions", calls)
-    cost = times["ragged"] / times["plain"]
-    gain = times[baselines.EXACT] / times[baselines.EIGHT_BIT]
-    print(f"A mask of keys takes {cost:.3f}x the time ({against_limit(cost, KEY_MASK_LIMIT)})")
-    print(f"At density 0.25, {kernel} is {gain:.3f}x ({against_target(gain, EIGHT_BIT_TARGET)})")
+    row.ms = run.race(calls, _TURN_MS)
+    row.at_most("the time with a mask of keys", row.ms["ragged"] / row.ms["plain"], 1.05)
+    row.at_least("the speed-up of 8 bits at 25%", row.ms[EXACT] / row.ms[EIGHT_BIT], 1.25)
 
 
-def time_block_causal(benchmark: harness.Benchmark) -> None:
-    dense = CHUNKED.inputs()
-    chunk = torch.arange(CHUNKED.q_len, device="cuda") // CHUNK
-    masked = replace(dense, attn_mask=chunk <= chunk[:, None])
-    calls = {DENSE: harness.checked(dense), "masked": harness.checked(masked)}
-    times = benchmark.results["block_causal_ms"] = benchmark.race("block-causal", calls)
-    ratio = times["masked"] / times[DENSE]
-    print(
-        f"attn_mask, block-causal in chunks of {CHUNK} at {list(dense.query.shape)}: "
-        f"{times['masked']:.2f} ms, {ratio:.3f} of the dense call "
-        f"({against_limit(ratio, CHUNKED_LIMIT)})"
-    )
+def _large_blocks(plain: Inputs, latent: tuple[int, int, int]) -> dict[str, Inputs]:
+    _, heads, length, _ = plain.query.shape
+    device, count = plain.query.device, length // 128
+    found = {}
+    for tile, window in SLIDING:
+        kept = masks.sliding_tiles(latent, tile, window, device=device).block_mask
+        size = math.prod(tile)
+        name = f"tiles of {tile}, window {window}"
+        found[name] = replace(plain, block_mask=kept, block_size=(size, size))
+    by_row = torch.full((count, 1), 0.05, device=device)
+    by_row[-12:] = 1
+    densities = {
+        "random for each head": 0.12,
+        "heads from 1% up to 100%": torch.logspace(-2, 0, heads, device=device).view(-1, 1, 1),
+        "rows of 5%, the last 12 of 100%": by_row,
+    }
+    diagonal = torch.eye(count, dtype=torch.bool, device=device)
+    for name, density in densities.items():
+        drawn = torch.rand(heads, count, count, device=device) < density
+        found[name] = replace(plain, block_mask=drawn | diagonal)
+    return found
 
 
-def measure_memory(benchmark: harness.Benchmark) -> None:
-    inputs = replace(LARGE.inputs(), block_mask=random_blocks(LARGE, 0.1, 64), block_size=(64, 64))
-    harness.checked(inputs)
-    mib = benchmark.results["extra_mib"] = extra_bytes(inputs) / harness.MIB
-    print(
-        f"Extra memory at {list(inputs.query.shape)}, with a mask for each head: {mib:.1f} MiB "
-        f"({against_limit(mib, MEMORY_LIMIT_MIB)})\n"
-    )
+def _video(run: Run, heads: int, length: int, frame: tuple[int, int]) -> Inputs:
+    sizes = run.sized((heads, length), tiny=(1, 640))
+    return Inputs(*video_inputs.video(*sizes, frame, device=str(run.device)))
 
 
-def main() -> None:
-    with harness.running("sparse", harness.make_parser(__doc__).parse_args()) as benchmark:
-        time_top_k(benchmark)
-        time_additions(benchmark)
-        time_patterns(benchmark)
-        time_block_causal(benchmark)
-        measure_memory(benchmark)
+def _top_k(video: Inputs, density: float = 0.125, size: tuple[int, int] = (64, 64)) -> Inputs:
+    kept = video_inputs.top_k(video.query, video.key, density, size)
+    return replace(video, block_mask=kept, block_size=size)
 
 
-if __name__ == "__main__":
-    main()
+def _density(block_mask: Tensor) -> float:
+    return block_mask.float().mean().item()

@@ -1,37 +1,32 @@
-"""Fine-tuning, with and without `patch`: attention alone, and a LoRA step of Wan 1.3B's blocks.
-
-Attention alone is two forward passes and a backward pass, as under a checkpoint. The model has
-random weights, in bf16, and needs peft. Its loss is also followed for fifty steps.
-
-With --sweep it times one forward and one backward pass at many sizes instead, with the host's time,
-to show where a patch gains. It forces the kernels on the calls that a patch would leave.
-"""
+"""Fine-tuning with and without a patch: attention alone, and a LoRA on blocks of Wan 1.3B."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import b200_attn
-from benchmarks import harness
-from benchmarks.table import against_limit, against_target, print_table
-from tests.support import gpu
-from tests.support.gradients import check_gradients, leaves, with_leaves
-from tests.support.oracle import Inputs, relative_l2
+from benchmarks.harness import LONG_TURN_MS, MIB, SDPA, Row, Run
+from benchmarks.shapes import WAN, Shape
+from tests.support import gradients
+from tests.support.gradients import leaves, with_leaves
+from tests.support.oracle import ROW_TOLERANCE, Inputs, relative_l2
 from tests.support.tensors import as_transposed
 
-STOCK, PATCHED, FLASH = "SDPA", "patched", "SDPA's flash"
+PATCHED, FLASH = "patch", "SDPA's flash"
 SETTINGS: dict[str, Callable[[], contextlib.AbstractContextManager]] = {
-    STOCK: contextlib.nullcontext,
+    SDPA: contextlib.nullcontext,
     PATCHED: b200_attn.patch,
-    FLASH: functools.partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION),
+    FLASH: partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION),
 }
 TARGET = 1.06
 BLOCKS, RANK, STEPS = 3, 32, 50
+SHORT_CLIP = 5  # latent frames: 7,800 tokens, which a patch still serves
 # Batch, heads, queries and keys.
 SWEEP = [
     *((8, 16, 2048, 2048), (1, 24, 4608, 4608), (4, 16, 4096, 4096), (1, 16, 8192, 8192)),
@@ -39,53 +34,82 @@ SWEEP = [
 ]
 
 
-def passes(setting: str, inputs: Inputs, d_out: torch.Tensor, forwards: int) -> tuple:
+def training(run: Run) -> None:
+    with run.row("attention") as row:
+        _race_passes(run, row, run.inputs(WAN), forwards=2)  # as under a checkpoint
+        row.at_least("the speed-up", row.ms[SDPA] / row.ms[PATCHED], TARGET)
+    torch.cuda.empty_cache()
+
+    lora, pair = Lora(run), (SDPA, PATCHED)
+    with run.row("step", strict=False) as row:
+        _expect_served(row, lora)
+        row.ms = run.race({name: partial(lora.step, name) for name in pair})
+        peak = row.facts["mib"] = {name: lora.peak_mib(name) for name in pair}
+        row.at_least("the speed-up", row.ms[SDPA] / row.ms[PATCHED], TARGET)
+        row.at_most("the peak MiB", peak[PATCHED], peak[SDPA])
+    with run.row("loss", strict=False) as row:
+        lora.clips = [clip[:, :, :SHORT_CLIP] for clip in lora.clips]
+        _expect_served(row, lora)
+        losses = {name: lora.losses(name, run.sized(STEPS, tiny=1)) for name in SETTINGS}
+        gaps = {name: (losses[name] - losses[SDPA]).abs().max().item() for name in (PATCHED, FLASH)}
+        row.facts = {"losses": {name: each.tolist() for name, each in losses.items()}, "gaps": gaps}
+        row.at_most("the largest gap to SDPA's loss", gaps[PATCHED], gaps[FLASH])
+
+
+def training_sweep(run: Run) -> None:
+    """One forward and one backward pass with the host's time, also where a patch would decline."""
+    for head_dim in (128, 64):
+        causal = Shape(1, 16, 8192, 8192, head_dim, causal=True)
+        masked = replace(causal, causal=False, mask="keys, bool", kept=0.99)
+        cases = {
+            str(each): each for each in (*(Shape(*s, head_dim) for s in SWEEP), causal, masked)
+        }
+        heads_first = Shape(*SWEEP[1], head_dim)  # the output's gradient must then be copied
+        for label, shape in {**cases, f"{heads_first}; heads first": heads_first}.items():
+            with run.row(label, strict=False) as row:
+                inputs = with_leaves(run.inputs(shape))
+                row.facts["is_served"] = bool(b200_attn.explain(**inputs.arguments(), patched=True))
+                if label not in cases:
+                    inputs = replace(inputs, query=inputs.query.contiguous())
+                with b200_attn.strict():
+                    _race_passes(run, row, inputs, forwards=1)
+
+
+def _passes(attend: Callable[..., Tensor], inputs: Inputs, d_out: Tensor, forwards: int) -> tuple:
     for _ in range(forwards):
-        out = attend(setting, inputs)
+        out = attend(**inputs.arguments())
     return torch.autograd.grad(out, leaves(inputs), d_out)
 
 
-def attend(setting: str, inputs: Inputs) -> torch.Tensor:
+def _race_passes(run: Run, row: Row, inputs: Inputs, forwards: int) -> None:
     """`sdpa` is what a patch makes of SDPA, without the time that patching takes."""
-    function = b200_attn.sdpa if setting == PATCHED else F.scaled_dot_product_attention
-    return function(**inputs.arguments())
+    inputs, d_out = with_leaves(inputs), as_transposed(torch.randn_like(inputs.query))
+    functions = {SDPA: F.scaled_dot_product_attention, PATCHED: b200_attn.sdpa}
+    calls = {name: partial(_passes, f, inputs, d_out, forwards) for name, f in functions.items()}
+    found = [each[:1, :1] for each in calls[PATCHED]()]
+    # Float64 takes 40 GiB for one head of 32,760 tokens.
+    head = Inputs(*(each[:1, :1] for each in leaves(inputs)), inputs.attn_mask, inputs.is_causal)
+    error = max(map(relative_l2, found, gradients.exact_gradients(head, d_out[:1, :1])))
+    row.expect(error <= ROW_TOLERANCE[d_out.dtype], f"a gradient is {error:.2e} from float64")
+    row.facts["error"] = error
+    row.ms = run.race(calls, LONG_TURN_MS)
 
 
-def race_passes(benchmark: harness.Benchmark, inputs: Inputs, forwards: int) -> dict[str, float]:
-    d_out = as_transposed(torch.randn_like(inputs.query))
-    calls = {
-        name: functools.partial(passes, name, inputs, d_out, forwards) for name in (STOCK, PATCHED)
-    }
-    with b200_attn.strict():
-        ours, theirs = calls[PATCHED](), calls[STOCK]()
-        differences = [relative_l2(a, b.double()) for a, b in zip(ours, theirs, strict=True)]
-        assert max(differences) < 0.01, f"the gradients differ from SDPA's by {differences}"
-        return benchmark.race(str(list(inputs.query.shape)), calls)
+def _expect_served(row: Row, lora: "Lora") -> None:
+    b200_attn.stats(reset=True)
+    lora.step(PATCHED)
+    row.expect(b200_attn.stats().served >= 2 * BLOCKS, "self-attention was not served twice")
 
 
-def speed_row(label: str, ms: dict[str, float]) -> dict[str, object]:
-    speed_up = ms[STOCK] / ms[PATCHED]
-    times = {f"{name} ms": f"{each:.2f}" for name, each in ms.items()}
-    return {"Work": label, **times, "speed-up": f"{speed_up:.3f}x"}
-
-
-def check_one_head(inputs: Inputs) -> None:
-    """Against float64, which at this length takes 40 GiB for a head."""
-    one = with_leaves(Inputs(*(each[:, :1] for each in leaves(inputs))))
-    d_out = torch.randn_like(one.query)
-    with b200_attn.strict():
-        check_gradients(one, d_out, passes(PATCHED, one, d_out, 1))
-
-
-class Training:
+class Lora:
     """Flow matching on a few fixed clips, with LoRAs on the attention layers' projections."""
 
-    def __init__(self, device: str = "cuda", published: bool = True) -> None:
+    def __init__(self, run: Run) -> None:
         import peft
 
         from tests.support import denoisers
 
-        denoiser = denoisers.build("Wan", device, published=published, blocks=BLOCKS)
+        denoiser = denoisers.build("Wan", run.device, published=not run.is_tiny, blocks=BLOCKS)
         self.model, self.inputs = denoiser.model.requires_grad_(False).train(), denoiser.inputs
         layers = ["to_q", "to_k", "to_v", "to_out.0"]
         self.model.add_adapter(peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules=layers))
@@ -94,7 +118,10 @@ class Training:
         for weight in self.weights:
             weight.data = weight.data.float()
         self.initial = [each.detach().clone() for each in self.weights]
-        self.clips = [torch.randn_like(self.inputs["hidden_states"]) for _ in range(4)]
+        latent = self.inputs["hidden_states"]
+        self.clips = [
+            torch.randn_like(run.sized(latent, tiny=latent[..., :2, :2])) for _ in range(4)
+        ]
         self.restart()
 
     def restart(self) -> None:
@@ -103,7 +130,7 @@ class Training:
             weight.data.copy_(initial)
         self.optimizer = torch.optim.AdamW(self.weights, lr=1e-3)
 
-    def step(self, setting: str, index: int = 0) -> torch.Tensor:
+    def step(self, setting: str, index: int = 0) -> Tensor:
         clip = self.clips[index % len(self.clips)]
         noise = torch.randn_like(clip)
         inputs = {**self.inputs, "hidden_states": (clip + noise) / 2}
@@ -116,89 +143,12 @@ class Training:
         self.optimizer.zero_grad()
         return loss.detach()
 
-    def losses(self, setting: str) -> list[float]:
+    def losses(self, setting: str, steps: int) -> Tensor:
         self.restart()
-        return torch.stack([self.step(setting, index) for index in range(STEPS)]).tolist()
+        return torch.stack([self.step(setting, index) for index in range(steps)])
 
     def peak_mib(self, setting: str) -> float:
         self.step(setting)
         torch.cuda.reset_peak_memory_stats()
         self.step(setting)
-        return torch.cuda.memory_stats()["requested_bytes.all.peak"] / harness.MIB
-
-
-def fine_tune(benchmark: harness.Benchmark) -> None:
-    results = benchmark.results
-    inputs = with_leaves(gpu.normal(1, 12, 32_760, 32_760))
-    check_one_head(inputs)
-    results["attention ms"] = race_passes(benchmark, inputs, forwards=2)
-    del inputs
-
-    training, pair = Training(), (STOCK, PATCHED)
-    b200_attn.stats(reset=True)
-    training.step(PATCHED)
-    print(f"{b200_attn.stats()}\n")
-    assert b200_attn.stats().served >= 2 * BLOCKS, "self-attention was not served in both passes"
-    steps = {name: functools.partial(training.step, name) for name in pair}
-    results["step ms"] = benchmark.race("LoRA step", steps)
-    labels = {"attention ms": "attention alone", "step ms": f"LoRA step, {BLOCKS} blocks"}
-    print_table(
-        [
-            speed_row(label, results[key])
-            | {"target": against_target(results[key][STOCK] / results[key][PATCHED], TARGET)}
-            for key, label in labels.items()
-        ]
-    )
-
-    peak = results["peak MiB"] = {name: training.peak_mib(name) for name in pair}
-    print(f"Peak MiB: {peak[PATCHED]:.1f}, {against_limit(peak[PATCHED], peak[STOCK])}\n")
-
-    losses = results["losses"] = {name: training.losses(name) for name in SETTINGS}
-    gaps = {
-        name: (torch.tensor(losses[name]) - torch.tensor(losses[STOCK])).abs()
-        for name in (PATCHED, FLASH)
-    }
-    print_table(
-        [
-            {
-                f"Loss over {STEPS} steps": name,
-                "first": f"{each[0]:.5f}",
-                "last": f"{each[-1]:.5f}",
-                "mean gap to SDPA's": f"{gaps[name].mean():.2e}" if name in gaps else "",
-                "largest gap": f"{gaps[name].max():.2e}" if name in gaps else "",
-            }
-            for name, each in losses.items()
-        ]
-    )
-
-
-def sweep(benchmark: harness.Benchmark) -> None:
-    rows = benchmark.results["rows"] = []
-    for sizes in SWEEP:
-        for head_dim in (128, 64):
-            plain = with_leaves(gpu.normal(*sizes, head_dim))
-            kinds = {"": plain}
-            if sizes[2] == sizes[3] == 8192 and sizes[0] == 1:
-                kept = torch.arange(sizes[3], device="cuda").view(1, 1, 1, -1) < sizes[3] - 100
-                kinds[" causal"] = replace(plain, is_causal=True)
-                kinds[" key mask"] = replace(plain, attn_mask=kept)
-            if sizes[2] == 4608:  # the output's gradient must then be copied
-                kinds[" heads first"] = with_leaves(replace(plain, query=plain.query.contiguous()))
-            for kind, inputs in kinds.items():
-                is_served = bool(b200_attn.explain(**inputs.arguments(), patched=True))
-                row = speed_row(f"{[*sizes, head_dim]}{kind}", race_passes(benchmark, inputs, 1))
-                rows.append(row | {"a patch": "serves" if is_served else "leaves"})
-    print_table(rows)
-
-
-def main() -> None:
-    parser = harness.make_parser(__doc__)
-    parser.add_argument("--sweep", action="store_true", help="time many sizes instead")
-    options = parser.parse_args()
-    name = "training_sweep" if options.sweep else "training"
-    with harness.running(name, options, strict=False) as benchmark:
-        (sweep if options.sweep else fine_tune)(benchmark)
-
-
-if __name__ == "__main__":
-    main()
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] / MIB
