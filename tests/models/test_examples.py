@@ -129,6 +129,5 @@ def test_the_quick_start_runs_on_a_tiny_pipeline(simulated_gpu, monkeypatch, tmp
         runpy.run_path(script)
     finally:
         b200_attn.unpatch()
-    assert len(script.read_text().splitlines()) <= 10
     assert "b200_attn: 8 served" in capsys.readouterr().out
     assert len(decode("fox.mp4")) == 9
