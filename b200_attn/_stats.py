@@ -12,7 +12,8 @@ from b200_attn._kernels import table
 
 # Lengths that vary from call to call must not grow the table without bound.
 _MAX_ROWS = 1000
-_NO_CALLS = 'No call has been counted. "Troubleshooting" in docs/models.md lists the causes.'
+_NO_CALLS = "No call has been counted. docs/troubleshooting.md lists the causes."
+_MOSTLY_DECLINED = "docs/troubleshooting.md says what to do about each reason."
 # Only the GPU knows how much a mask keeps, and so which kernel such a call has run.
 _DUALS: dict[str | None, str] = {
     table.name(index): f"{table.name(index)} (8 bits, or exact if too sparse)"
@@ -104,7 +105,8 @@ class Stats:
             return []
         unknown = sum(row.calls for row in self.rows if row.flops is None)
         caveat = f", apart from {unknown} calls of unknown shape" if unknown else ""
-        return [f"The kernels did {share:.1%} of attention's arithmetic{caveat}."]
+        advice = [_MOSTLY_DECLINED] if share < 0.5 else []
+        return [f"The kernels did {share:.1%} of attention's arithmetic{caveat}.", *advice]
 
 
 _lock = threading.Lock()

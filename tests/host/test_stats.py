@@ -1,11 +1,9 @@
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 import b200_attn
 from b200_attn import _stats
-from tests.support.launcher import ROOT
 from tests.support.tensors import misaligned, normal, qkv
 
 
@@ -73,8 +71,9 @@ def test_no_count_is_lost_between_threads():
     assert b200_attn.stats().declined == 400
 
 
-def test_with_no_call_it_points_to_the_causes():
-    [section] = re.findall(r'No call .* "(.*)" in (\S+)', str(b200_attn.stats()))
-    assert f"## {section[0]}\n" in (ROOT / section[1]).read_text()
-    b200_attn.attention(*qkv())
-    assert "No call" not in str(b200_attn.stats())
+def test_it_points_to_troubleshooting_until_the_kernels_do_most_of_the_work(simulated_gpu):
+    assert "No call has been counted. docs/troubleshooting.md" in str(b200_attn.stats())
+    b200_attn.attention(*qkv(1, 2, 9, 11, dtype=torch.float32))
+    assert str(b200_attn.stats()).endswith("troubleshooting.md says what to do about each reason.")
+    b200_attn.attention(*qkv(1, 2, 90, 11))
+    assert "troubleshooting" not in str(b200_attn.stats())

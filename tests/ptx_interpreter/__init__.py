@@ -1,6 +1,6 @@
 """Runs PTX on the CPU and checks it for races, deadlocks and breaches of the ISA.
 
-docs/verification.md describes the model and lists the rules.
+README.md, beside this file, describes the model and lists the rules.
 """
 
 from .counts import Counts
