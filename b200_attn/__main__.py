@@ -109,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
         "--precision",
         choices=_scope.PRECISIONS,
         default=_scope.EXACT,
-        help="with 8bit, the exact call is one of the other contenders (default: exact)",
+        help="with 8bit, the exact call is timed too (default: exact)",
     )
     masking = bench_parser.add_mutually_exclusive_group()
     masking.add_argument(

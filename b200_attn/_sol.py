@@ -73,7 +73,10 @@ def bounds(sinks: range | None) -> Bounds:
 
 def setting_of(sparse: object) -> Setting:
     if not isinstance(sparse, Sol):
-        raise TypeError(f"sparse must be a b200_attn.Sol or None, not {sparse!r}")
+        raise TypeError(
+            f"sparse must be a b200_attn.Sol or None, not {sparse!r}. For one call, pass "
+            "b200_attn.Sol(), with its sinks if some tokens are text."
+        )
     return float(sparse.tau), *bounds(sparse.sinks), True
 
 

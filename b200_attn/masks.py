@@ -203,7 +203,8 @@ def sliding_tiles(
     An even window reaches one tile further back than forward.
 
     Tiles that the latent's end cuts short are padded. So are all, to a multiple of 128 tokens,
-    unless a tile has a multiple of 64.
+    unless a tile has a multiple of 64. Padding takes time, so prefer such a tile, and one that
+    divides the latent.
     """
     for name, sizes in (("latent", latent), ("tile", tile), ("window", window)):
         is_triple = isinstance(sizes, Sequence) and len(sizes) == 3

@@ -19,10 +19,10 @@ from b200_attn._tracing import always, known, outside_graph
 
 TOO_SMALL = "SDPA is faster at this shape"
 
-# By head size: queries, keys, and scores in the whole call. They are set from
-# `python -m benchmarks.sweep` on Hopper.
+# By head dim: queries, keys, and scores in the whole call. They are set from
+# `python -m benchmarks sweep` on Hopper.
 _LEAST_SIZES = {64: (1024, 1024, 2**28), 128: (512, 256, 24_000_000)}
-# The same for a call that needs a gradient, from `python -m benchmarks.training --sweep`.
+# The same for a call that needs a gradient, from `python -m benchmarks training_sweep`.
 _LEAST_TRAINING_SIZES = {64: (2048, 2048, 2**30), 128: (2048, 2048, 500_000_000)}
 
 # An int, since a named float makes torch.compile(dynamic=True) trace the model twice.

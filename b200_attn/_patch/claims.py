@@ -74,7 +74,10 @@ def patch(
         says |= {_scope.FORCE}
     if libraries:
         if model is not None:
-            raise ValueError("libraries=True holds for the whole process, so it takes no model")
+            raise ValueError(
+                "libraries=True holds for the whole process, so it takes no model. Call "
+                "patch(libraries=True) and patch(model) one after the other."
+            )
         says |= {_scope.LIBRARIES}
     networks = [] if model is None else models.networks(model)
     places: list[Any] = [each for network in networks for each in models.entry_points(network)]

@@ -28,7 +28,8 @@ def unseen_steps(why: str) -> InvalidArgument:
 def unknown_sinks(what: str) -> InvalidArgument:
     return InvalidArgument(
         f'sparse="sol" does not know which tokens of {what} are text, audio or conditioning. Pass '
-        f"sparse=b200_attn.Sol(sinks=...). It knows diffusers' {', '.join(_sinks.DIFFUSERS)}."
+        "sparse=b200_attn.Sol(sinks=...), or patch a diffusers pipeline that has one of these: "
+        f"{', '.join(_sinks.DIFFUSERS)}."
     )
 
 
