@@ -76,3 +76,8 @@ $(VENV)/.has-test: $(VENV)/.has-para-attn
 $(VENV)/.has-para-attn: $(VENV)/.has-tools
 	$(PIP_INSTALL) --no-deps para-attn
 	touch $@
+
+# One pip for all three. It downloads while `venv-build` compiles, and then waits for that build.
+$(VENV)/.has-all: pyproject.toml $(VENV)/.has-para-attn
+	$(PIP_INSTALL) --no-build-isolation --editable '.[test,lint]'
+	touch $@ $(VENV)/.has-test $(VENV)/.has-lint $(VENV)/.has-package

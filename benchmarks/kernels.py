@@ -86,7 +86,7 @@ def dense(run: Run) -> None:
                 "backend": SDPBackend(torch._fused_sdp_choice(**inputs.arguments())).name,
                 "errors": harness.sampled_errors(inputs, calls),
             }
-            row.ms = run.race(calls, LONG_TURN_MS)
+            row.ms = run.race(calls, 2 * LONG_TURN_MS)  # the margins here are a few per cent
 
 
 def eight_bit(run: Run) -> None:

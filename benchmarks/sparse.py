@@ -37,7 +37,7 @@ TOP_K = [
 LATENT = (18, 32, 56)
 # The tile and the window.
 SLIDING = [((6, 8, 8), (1, 3, 3)), ((2, 8, 8), (3, 3, 3)), ((6, 8, 8), (3, 4, 3))]
-_TURN_MS = 100.0  # a sparse call draws less power than the dense one, so the clock must settle
+_TURN_MS = 200.0  # a sparse call draws less power than the dense one, so the clock must settle
 
 
 def sol(run: Run) -> None:

@@ -20,6 +20,7 @@ class GatheringLoader {
       ListWalk<Config, 1> walk;
       walk.start(params_, work, 0);
       bool has_asked = false;
+#pragma unroll 1
       do {
         if (!has_asked && walk.tiles_left() <= kNoticeTiles) {
           ask_for_work(storage_.queue);

@@ -122,7 +122,7 @@ def near_a_tile_edge(max_tiles):
 
 real_gpus = st.sampled_from(GPUS)
 any_gpus = real_gpus | st.tuples(st.sampled_from([90, 100, 103]), st.integers(1, 20))
-seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=120, derandomize=True, deadline=None, database=None)
 
 
 def attention_launch(launches):

@@ -168,7 +168,7 @@ def test_an_exported_program_runs(simulated_gpu, name, served):
 
 
 @pytest.mark.parametrize(
-    ("name", "suffix"), [("patterned", "masked"), ("eight_bit", "8bit_masked")]
+    ("name", "suffix"), [("patterned", "sparse"), ("eight_bit", "8bit_sparse")]
 )
 def test_an_exported_program_with_a_block_mask_runs(pinned_gpu, name, suffix):
     tensors, blocks = qkv(2, 2, 200, head_dim=128), torch.tensor([[1, 0, 1, 1], [0, 1, 1, 0]]) > 0

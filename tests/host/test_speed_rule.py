@@ -1,6 +1,6 @@
 """The calls that a patch serves for their size, and those that it leaves to SDPA.
 
-`python -m benchmarks.sweep` shows whether the rule is right. These are calls that users have met.
+`python -m benchmarks sweep` shows whether the rule is right. These are calls that users have met.
 """
 
 import pytest

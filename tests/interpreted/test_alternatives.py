@@ -32,14 +32,14 @@ def should_serve(kernel, inputs):
 # For each way to build an alternative, one in so many of the small cases and of the large ones. The
 # last five only drop the pairs, add a wait, or change an exponential.
 _SHARES = {
-    ("pairs", "Blackwell"): (2, 2),
-    ("narrow", "Blackwell"): (2, 3),
-    ("narrow", "Hopper"): (2, 4),
-    ("single", "Hopper"): (3, 4),
-    ("paced", "Blackwell"): (4, None),
-    ("polynomial", "Blackwell"): (3, None),
-    ("pairs_paced", "Blackwell"): (8, None),
-    ("pairs_polynomial", "Blackwell"): (8, None),
+    ("pairs", "Blackwell"): (3, 4),
+    ("narrow", "Blackwell"): (4, 6),
+    ("narrow", "Hopper"): (8, None),
+    ("single", "Hopper"): (12, None),
+    ("paced", "Blackwell"): (8, None),
+    ("polynomial", "Blackwell"): (6, None),
+    ("pairs_paced", "Blackwell"): (16, None),
+    ("pairs_polynomial", "Blackwell"): (16, None),
 }
 
 

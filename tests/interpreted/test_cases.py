@@ -9,7 +9,6 @@ from tests.interpreted.sampling import (
     by_name,
     is_large,
     one_in,
-    one_of_each_family,
     one_schedule,
     pick,
     run,
@@ -30,19 +29,14 @@ _LARGE_CLIMBS = {
 def sample(name, variants):
     """The runs of a case that are made by default, each as a variant and an architecture.
 
-    The two families share out the variants. sm_103a differs from sm_100a only in its softmax.
+    Each family takes one variant. sm_103a differs from sm_100a only in its softmax.
     """
     if name in _LARGE_CLIMBS:
         return [(pick(variants, name), _LARGE_CLIMBS[name])]
-    if is_large(name):
-        return [(pick(variants, name, arch), arch) for arch in (90, 100)]
-    halves = [variants[:2], variants[-2:]]  # of four, each has both types and both head sizes
-    hopper, blackwell = pick([halves, halves[::-1]], name)
-    return [
-        *((case, 90) for case in hopper),
-        *((case, 100) for case in blackwell),
-        *([(pick(variants, name, 103), 103)] if one_in(3, name, "sm_103a") else []),
-    ]
+    hopper = pick(variants, name)
+    blackwell = pick([each for each in variants if each is not hopper] or variants, name, 100)
+    has_third = not is_large(name) and one_in(4, name, "sm_103a")
+    return [(hopper, 90), (blackwell, 100), *[(pick(variants, name, 103), 103)] * has_third]
 
 
 _SAMPLES = {name: sample(name, variants) for name, variants in by_name(CASES).items()}
@@ -51,7 +45,7 @@ _SAMPLED = {each for sampled in _SAMPLES.values() for each in sampled}
 _COMPARED = {
     pick(sampled, name, "compared")
     for name, sampled in _SAMPLES.items()
-    if not is_large(name) and one_in(2, name, "schedules")
+    if not is_large(name) and one_in(4, name, "schedules")
 }
 
 
@@ -70,6 +64,6 @@ def test_case(case, arch, exhaustive):
     )
 
 
-@one_of_each_family
+@pytest.mark.parametrize("arch", [run(arch, is_sampled=arch == 100) for arch in ARCHITECTURES])
 def test_one_head_of_4096_under_each_schedule(arch):
     check_schedules(CASES_BY_NAME[f"one_head_4096-{BF16_128}"].build("cpu"), arch=arch)

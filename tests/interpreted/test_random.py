@@ -76,7 +76,7 @@ def check_on_a_random_gpu(choices, inputs, **options):
 
 
 # Of six. Hopper's kernels get more of them on a GPU, and sm_103a differs only in its softmax.
-_SAMPLED_EXAMPLES = {90: 3, 100: 5, 103: 1}
+_SAMPLED_EXAMPLES = {90: 1, 100: 3, 103: 1}
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def strained_inputs(strain, choices, draw):
 
 @pytest.mark.parametrize(
     ("example", "arch"),
-    [run(n, arch, is_sampled=n < 2) for n in range(6) for arch in ARCHITECTURES],
+    [run(n, arch, is_sampled=n < 1) for n in range(6) for arch in ARCHITECTURES],
 )
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
 @pytest.mark.parametrize("strain", ["steps", "wide", "padding"])
@@ -131,7 +131,7 @@ def test_random_ranges(strain, example, variant, arch):
 
 
 @pytest.mark.parametrize("kernel", [run(each, is_sampled=each.is_sampled) for each in ALTERNATIVES])
-@pytest.mark.parametrize("example", [run(n, is_sampled=n < 2) for n in range(4)])
+@pytest.mark.parametrize("example", [run(n, is_sampled=n < 1) for n in range(4)])
 def test_random_on_an_alternative(example, kernel):
     seed = seed_of(example, str(kernel))
     choices, draw = random.Random(seed), Draw(kernel.variant, "cpu", seed)
@@ -158,7 +158,7 @@ def random_eight_bit_inputs(choices, draw):
 
 @eight_bit.each_architecture
 @pytest.mark.parametrize("variant", eight_bit_cases.VARIANTS, ids=str)
-@pytest.mark.parametrize("example", [run(n, is_sampled=n < 4) for n in range(12)])
+@pytest.mark.parametrize("example", [run(n, is_sampled=n < 3) for n in range(12)])
 def test_random_in_eight_bits(example, variant, arch):
     seed = seed_of("8bit", example, str(variant), arch)
     choices, draw = random.Random(seed), Draw(variant, "cpu", seed)

@@ -23,7 +23,12 @@ def features_of(kernel):
 
 
 def is_sampled(kernel):
-    """Each kind of masking gets both types and both head sizes. An alternative gets bf16."""
+    """Each kind of masking gets both types and both head sizes. An alternative gets bf16.
+
+    Hopper's self-check also runs on a GPU, and so gets one variant.
+    """
+    if kernel.arch == 90:
+        return kernel.tuning == "default" and kernel.variant == TWO[1]
     if kernel.tuning != "default":
         return kernel.variant in BF16
     return kernel.variant in (OTHER_TWO if kernel.masking is table.Masking.MASKED else TWO)

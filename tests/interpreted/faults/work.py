@@ -122,7 +122,7 @@ GATHERING = [
     # Nobody waits for the slot of a worker's last V.
     *allowing(only(BLACKWELL, "no_arrive", "too_many_bytes"), no_arrive=1),
     reads_zero("list_reads_zero", GLOBAL_LOAD, CHANGED_BITS, *OUT_OF_STEP),
-    dropped("store_of_output", r"st\.global\.v2", CHANGED_BITS, sample=4),
+    dropped("store_of_output", r"st\.v2\.u32", CHANGED_BITS, sample=4),
 ]
 
 MASK_ENTRIES = [

@@ -58,7 +58,7 @@ template <class... Parts>
   return out.str();
 }
 
-// The first finding ends the launch. docs/verification.md lists the rules.
+// The first finding ends the launch. ../README.md lists the rules.
 struct Finding {
   std::string rule;
   std::string message;

@@ -64,7 +64,7 @@ uint32_t add_saturating(uint32_t total, float sum) {
 //  1. A product's exponent is the sum of its factors', so its significand may reach 4.
 //  2. Each term is cut, towards zero, to 13 bits below the largest exponent. A zero has none.
 //  3. The terms are added exactly, and the sum is cut to 13 bits below its own leading bit.
-// The ISA specifies none of this. docs/verification.md gives the grounds.
+// The ISA specifies none of this. ../README.md gives the grounds.
 namespace hopper_fp8 {
 
 constexpr int kDepth = kMmaDepthBytes;
