@@ -1,6 +1,7 @@
-"""The GPU tests' markers, a worker's threads, and a summary of the figures that tests record."""
+"""The GPU tests' markers, a worker's settings, and a summary of the figures that tests record."""
 
 import functools
+import gc
 import os
 
 import pytest
@@ -33,6 +34,18 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU that the kernels support")
     config.addinivalue_line("markers", "huge: needs up to 10 GB of GPU memory")
     config.addinivalue_line("markers", "memcheck: a short selection to run under compute-sanitizer")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector off what the imports make: millions of objects that never die."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(50_000)
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):
