@@ -67,6 +67,20 @@ def _hunyuan_video() -> diffusers.DiffusionPipeline:
     )
 
 
+def ltx2_autoencoders() -> dict[str, torch.nn.Module]:
+    return {
+        "vae": diffusers.AutoencoderKLLTX2Video(
+            block_out_channels=(8, 16, 32, 64),
+            decoder_block_out_channels=(8, 16, 32),
+            layers_per_block=(1,) * 5,
+            decoder_layers_per_block=(1,) * 4,
+            spatial_compression_ratio=32,
+            temporal_compression_ratio=8,
+        ),
+        "audio_vae": diffusers.AutoencoderKLLTX2Audio(ch_mult=(1, 1, 1), num_res_blocks=1),
+    }
+
+
 def _ltx2() -> diffusers.DiffusionPipeline:
     text = transformers.Gemma3TextConfig(**_TEXT_ENCODER, num_key_value_heads=2, head_dim=16)
     connector_sizes = {
@@ -92,15 +106,7 @@ def _ltx2() -> diffusers.DiffusionPipeline:
             rope_type="split",
             num_layers=1,
         ),
-        vae=diffusers.AutoencoderKLLTX2Video(
-            block_out_channels=(8, 16, 32, 64),
-            decoder_block_out_channels=(8, 16, 32),
-            layers_per_block=(1,) * 5,
-            decoder_layers_per_block=(1,) * 4,
-            spatial_compression_ratio=32,
-            temporal_compression_ratio=8,
-        ),
-        audio_vae=diffusers.AutoencoderKLLTX2Audio(ch_mult=(1, 1, 1), num_res_blocks=1),
+        **ltx2_autoencoders(),
         vocoder=diffusers.pipelines.ltx2.LTX2Vocoder(hidden_channels=32),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
     )

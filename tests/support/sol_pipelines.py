@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import diffusers
+import tiny_pipelines
 import torch
 from diffusers.modular_pipelines.minimax_h3 import modular_blocks_minimax_h3
 
@@ -201,15 +202,7 @@ def _ltx2():
     )
     pipeline = diffusers.LTX2Pipeline(
         **dict.fromkeys(("text_encoder", "tokenizer", "vocoder")),
-        vae=diffusers.AutoencoderKLLTX2Video(
-            block_out_channels=(8, 16, 32, 64),
-            decoder_block_out_channels=(8, 16, 32),
-            layers_per_block=(1,) * 5,
-            decoder_layers_per_block=(1,) * 4,
-            spatial_compression_ratio=32,
-            temporal_compression_ratio=8,
-        ),
-        audio_vae=diffusers.AutoencoderKLLTX2Audio(ch_mult=(1, 1, 1), num_res_blocks=1),
+        **tiny_pipelines.ltx2_autoencoders(),
         connectors=connectors,
         transformer=ltx2_transformer(),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
