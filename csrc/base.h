@@ -105,6 +105,15 @@ B200_ATTN_HOST_DEVICE constexpr LogScale log_scale_of(float scale) {
   return {2 * (scale * kLog4E), scale};
 }
 
+// A [batch, head, row, feature] view whose features are adjacent. Strides count elements, and a
+// stride of 0 repeats the data.
+struct TensorView {
+  uint64_t address = 0;
+  int64_t batch_stride = 0;
+  int64_t head_stride = 0;
+  int64_t row_stride = 0;
+};
+
 struct alignas(64) TensorMap {
   uint64_t opaque[16];  // NOLINT(*-avoid-c-arrays): device code cannot use std::array
 };

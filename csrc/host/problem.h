@@ -15,15 +15,6 @@ struct Device {
   int sm_count = 0;
 };
 
-// A [batch, head, row, feature] view whose features are adjacent. Strides count elements, and a
-// stride of 0 repeats the data.
-struct TensorView {
-  uint64_t address = 0;
-  int64_t batch_stride = 0;
-  int64_t head_stride = 0;
-  int64_t row_stride = 0;
-};
-
 // A tensor as an attention kernel reads it.
 struct Operand {
   TensorView view;

@@ -60,10 +60,9 @@ std::optional<Pooled> Sparse::pooled(const Setting& setting) const {
 }
 
 void Sparse::describe(const Setting& setting, Gathering& gathering) const {
-  const TensorView& out = setting.problem.out;
   gathering.lists = lists(setting);
   gathering.key_bits = key_bits(setting);
-  gathering.out = {out.address, out.batch_stride, out.head_stride, out.row_stride};
+  gathering.out = setting.problem.out;
   gathering.tail.bits = tail_bits(setting);
   gathering.tail.log_counts_address = keys_ ? setting.address_of(keys_->log_counts()) : 0;
   gathering.tail.tiles = to_int32(tail_tiles_);

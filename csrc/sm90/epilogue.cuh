@@ -22,7 +22,7 @@ class RowWriter {
  public:
   __device__ __forceinline__ RowWriter(const AttentionParams& params, const Item& item, int warp)
       : lane_(ptx::fresh_lane_index()) {
-    const OutputView& out = params.gathering.out;
+    const TensorView& out = params.gathering.out;
 #pragma unroll
     for (int r = 0; r < ScoreLayout::kRows; ++r) {
       const int row =

@@ -53,20 +53,12 @@ struct Tail {
   int32_t tiles = 0;              // of pooled keys; 0 without a tail
 };
 
-// [batch, q head, query, feature]. Strides count elements.
-struct OutputView {
-  uint64_t address = 0;
-  int64_t batch_stride = 0;
-  int64_t head_stride = 0;
-  int64_t row_stride = 0;
-};
-
 // What only the sparse kernels read.
 struct Gathering {
   Tail tail;
   BlockLists lists;
   KeyBits key_bits;  // in place of a bool attn_mask of keys
-  OutputView out;
+  TensorView out;
 };
 
 }  // namespace b200_attn
