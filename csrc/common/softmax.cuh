@@ -28,6 +28,7 @@ namespace b200_attn {
 struct RowTotal {
   float reference;
   float sum;
+  float divisor;          // of O: the sum, as PV has seen it
   float headroom = 0.0F;  // the bits by which a redo has scaled P down
 
   __device__ __forceinline__ float log2_sum() const { return ptx::lg2(sum) + headroom; }
@@ -55,8 +56,9 @@ class OnlineSoftmax {
   using Layout = typename Config::Scores;
   using Values = float[Layout::kValues];
   static constexpr int kRows = Layout::kRows;
-  // It starts a plain tile sooner. A thread with one row has time while its scores load.
-  static constexpr bool kKeepsOffsets = kRows > 1;
+  // It starts a plain tile sooner. A thread with one row has time while its scores load, and one
+  // that buffers a mask's entries has no registers for it.
+  static constexpr bool kKeepsOffsets = kRows > 1 && Config::kEntrySlots == 0;
 
  public:
   // P stays below 2^kRangeBits. In bf16 that leaves O 32 bits of a float's range for the values.
@@ -84,7 +86,7 @@ class OnlineSoftmax {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       reference_[r] = -ptx::kInfinity;
-      sum_[r] = 0.0F;
+      sum_[r] = peak_[r] = 0.0F;
     }
     careful_ = true;
   }
@@ -171,7 +173,12 @@ class OnlineSoftmax {
   // A tile's sum is added as a whole, so a large row sum does not absorb a long, faint tail.
   __device__ __forceinline__ void end_tile(const Step& step) {
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) sum_[r] += lane_sum(step, r);
+    for (int r = 0; r < kRows; ++r) {
+      sum_[r] += lane_sum(step, r);
+      // A lane with the whole row keeps its two halves apart, or one tile would pass for one key.
+      const bool has_row = Layout::kLanesPerRow == 1;
+      peak_[r] = fmaxf(peak_[r], has_row ? fmaxf(step.sum[r].x, step.sum[r].y) : lane_sum(step, r));
+    }
   }
 
   __device__ __forceinline__ RowTotal total(int r) const {
@@ -180,7 +187,7 @@ class OnlineSoftmax {
     for (int step = 1; step < Layout::kLanesPerRow; step *= 2) {
       sum += __shfl_xor_sync(ptx::kAllLanes, sum, step);
     }
-    return {reference_[r], sum, headroom()};
+    return {reference_[r], sum, divisor_of(sum, largest_in_row(peak_[r])), headroom()};
   }
 
   // Of this lane's values from kBegin on. Four chains keep the dependent instructions short.
@@ -214,6 +221,15 @@ class OnlineSoftmax {
     return is_redo_ ? params_.redo_headroom : 0.0F;
   }
 
+  // PV takes P rounded, which averages out unless one key has nearly all of a row's weight. `peak`
+  // is then that key's P, and the divisor takes it rounded too, so that the error cancels. The key
+  // that set the reference needs none of this: its P is 1.
+  static __device__ __forceinline__ float divisor_of(float sum, float peak) {
+    constexpr DataType kType = Config::kProbabilityType;
+    const float rounded = ptx::widen_half<kType>(ptx::pack<kType>(peak, peak), 0);
+    return peak > fmaxf(sum * (15.0F / 16), 2.0F) ? sum + (rounded - peak) : sum;
+  }
+
   static __device__ __forceinline__ float lane_sum(const Step& step, int r) {
     return step.sum[r].x + step.sum[r].y;
   }
@@ -240,6 +256,7 @@ class OnlineSoftmax {
     reference_[r] = moves ? wanted : old;
     factor = moves ? ptx::ex2(2 * (old - wanted)) : 1.0F;
     sum_[r] *= factor;
+    if (moves) peak_[r] = 0.0F;
     return moves;
   }
 
@@ -271,6 +288,7 @@ class OnlineSoftmax {
   float reference_[kRows];
   float offset_[kRows];  // a plain step's
   float sum_[kRows];     // of this lane's values
+  float peak_[kRows];    // the most that a tile has added to it, since the reference last moved
 };
 
 }  // namespace b200_attn

@@ -148,7 +148,7 @@ __device__ __forceinline__ void apply_mask(typename ByteTile<Config>::Values& s,
 // `reference` is the base-2 logarithm of the score whose P was e4m3's largest number.
 __device__ __forceinline__ RowTotal eight_bit_total(float reference, float sum, QueryScale scale) {
   constexpr float kLog4OfLargest = 4.4036775F;
-  return {fmaf(reference, 0.5F, scale.shift - kLog4OfLargest), sum};
+  return {fmaf(reference, 0.5F, scale.shift - kLog4OfLargest), sum, sum};
 }
 
 // Rows past the end repeat the last one.

@@ -84,7 +84,7 @@ struct Config : Variant, Shape {
                                         : (Variant::kMasked || Variant::kIsEightBit ? 6 : 10);
 
   // What a softmax warp hands over for each row at the end of an item: see Storage::totals.
-  static constexpr int kTotalFloats = kSharesQuery ? 2 : 1;
+  static constexpr int kTotalFloats = kSharesQuery ? 3 : 1;
 
   // Q and O; a factor and a total for each row of each stage; the ring; the mask's entries; and a
   // kilobyte for the rest.

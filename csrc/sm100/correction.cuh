@@ -121,14 +121,15 @@ class CorrectionWarp {
   // Stores the row's total over both stages, and finds what to multiply each one's O by.
   __device__ __forceinline__ void join_totals(const Work& work,
                                               float (&weights)[Config::kStages]) const {
-    float sums[Config::kStages];
+    float divisors[Config::kStages];
     float2 parts[Config::kStages];
 #pragma unroll
     for (int stage = 0; stage < Config::kStages; ++stage) {
       StageBarriers& barriers = storage_.stages[stage];
       barriers.totals_full.wait(item_parity_);
-      sums[stage] = storage_.totals[stage][0][stage_row()];
-      parts[stage] = {storage_.totals[stage][1][stage_row()], ptx::lg2(sums[stage])};
+      const auto& totals = storage_.totals[stage];
+      divisors[stage] = totals[0][stage_row()];
+      parts[stage] = {totals[1][stage_row()], totals[2][stage_row()]};
       barriers.totals_empty.arrive_for_warp();
     }
     const float reference = fmaxf(parts[0].x, parts[1].x);
@@ -138,7 +139,7 @@ class CorrectionWarp {
     const float sum = shares[0] + shares[1];
 #pragma unroll
     for (int stage = 0; stage < Config::kStages; ++stage) {
-      weights[stage] = shares[stage] * inverse_of(sum) * inverse_of(sums[stage]);
+      weights[stage] = shares[stage] * inverse_of(sum) * inverse_of(divisors[stage]);
     }
     const float headroom = Config::kHasRedo && work.is_redo() ? params_.redo_headroom : 0.0F;
     store_row_total<Config>(params_, work, stage_row(), reference,

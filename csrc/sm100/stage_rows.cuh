@@ -57,11 +57,12 @@ class StageRows {
     item_parity_ ^= 1;
     auto& totals = storage_.totals[stage_];
     if constexpr (Config::kSharesQuery) {
-      totals[0][stage_row()] = total.sum;
+      totals[0][stage_row()] = total.divisor;
       totals[1][stage_row()] = total.reference;
+      totals[2][stage_row()] = ptx::lg2(total.sum);
       barriers().totals_full.arrive_for_warp();
     } else {
-      totals[0][stage_row()] = inverse_of(total.sum);
+      totals[0][stage_row()] = inverse_of(total.divisor);
       barriers().totals_full.arrive_for_warp();
       const int row = warp_ * Config::kWarpRows + ptx::fresh_lane_index();
       store_row_total<Config>(params_, work, cta_row<Config>(params_) + row, total.reference,

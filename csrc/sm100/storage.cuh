@@ -127,8 +127,8 @@ struct Storage : EntrySlots<Config> {
   OutputTile out[Config::kQueryTiles];
 
   // From the softmax warps to the correction warps. Before a tile's PV: what to multiply each row
-  // of O by. At the end of an item: 1 / row sum, or, where the stages' rows are still to be joined,
-  // the sum and the reference.
+  // of O by. At the end of an item: 1 / RowTotal::divisor, or, where the stages' rows are still to
+  // be joined, the divisor, the reference and log2 of the sum.
   float factors[Config::kStages][kQueryTile];
   float totals[Config::kStages][Config::kTotalFloats][kQueryTile];
 

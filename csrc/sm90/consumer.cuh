@@ -85,9 +85,14 @@ class Consumer {
       }
       start_item(r, work, walk);
       const Operands operands = issue_products<WhichTile::kFirstOfItem>(r, walk, has_o);
-      // Only now, so that adding up the rows does not delay QK.
-      const Epilogue<Config> finished(params_, warp_, works_.borrowed(receipt), softmax);
-      first_tile<WhichTile::kFirstOfItem>(r, operands, work, walk, softmax);
+      // Adding up the rows must not delay QK. Each order is 1% faster where it is used, on an H100.
+      const Softmax previous = softmax;
+      const auto tile = [&] {
+        first_tile<WhichTile::kFirstOfItem>(r, operands, work, walk, softmax);
+      };
+      if constexpr (Config::kGroups == 2) tile();
+      const Epilogue<Config> finished(params_, warp_, works_.borrowed(receipt), previous);
+      if constexpr (Config::kGroups != 2) tile();
       works_.give_back<Config>(receipt, finished.store(params_, storage_, warp_, r.o));
     }
   }

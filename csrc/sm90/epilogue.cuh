@@ -61,14 +61,14 @@ class Epilogue {
   static constexpr bool kUsesTile = Config::kOutputRows > 0;
 
  public:
-  // The rows' totals are final already, so they are stored at once.
+  // It stores the rows' totals at once.
   template <class Softmax>
   __device__ __forceinline__ Epilogue(const AttentionParams& params, int warp, const Work& work,
                                       const Softmax& softmax)
       : work_(work) {
     const RowTotal totals[] = {softmax.total(0), softmax.total(1)};
-    sums_[0] = totals[0].sum;
-    sums_[1] = totals[1].sum;
+    divisors_[0] = totals[0].divisor;
+    divisors_[1] = totals[1].divisor;
     if (params.lse.address == 0 && is_whole<Config>(work)) return;
     // The four lanes of a row agree on its total. The first stores one row, the second the other.
     const int lane = ptx::fresh_lane_index();
@@ -91,7 +91,7 @@ class Epilogue {
     bool overflowed;
     if (is_whole<Config>(work_)) {
       if constexpr (kUsesTile) WarpStore::wait_until_reusable(Config::kHasRedo && work_.is_redo());
-      bool is_unusual = ptx::any_lane(sums_[0] == 0.0F || sums_[1] == 0.0F);
+      bool is_unusual = ptx::any_lane(divisors_[0] == 0.0F || divisors_[1] == 0.0F);
       if (!is_unusual) {
         overflowed = normalise<kDivides, false>(o, out);
         write<ptx::pack_finite<Config::kOutputType>>(params, storage, warp, out);
@@ -121,11 +121,11 @@ class Epilogue {
   template <bool kDivides, bool kMayLackKeys>
   __device__ __forceinline__ bool normalise(const float (&o)[kValues],
                                             float (&out)[kValues]) const {
-    const float inverse[] = {inverse_of(sums_[0]), inverse_of(sums_[1])};
+    const float inverse[] = {inverse_of(divisors_[0]), inverse_of(divisors_[1])};
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
       // A row with no keys gives zeros even if a tile that it shares with others has a NaN in V.
-      const bool no_keys = kMayLackKeys && sums_[Layout::row(i)] == 0.0F;
+      const bool no_keys = kMayLackKeys && divisors_[Layout::row(i)] == 0.0F;
       out[i] = no_keys ? 0.0F : (kDivides ? o[i] * inverse[Layout::row(i)] : o[i]);
     }
     OverflowProbe probes[Layout::kRows];
@@ -173,7 +173,7 @@ class Epilogue {
   }
 
   Work work_;
-  float sums_[Layout::kRows];
+  float divisors_[Layout::kRows];
 };
 
 }  // namespace b200_attn::sm90

@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from tests.support.activations import ActivationsUnavailableError, real_inputs
-from tests.support.cases import VARIANTS
-from tests.support.gpu import in_several_waves, normal, run
+from tests.support.cases import VARIANTS, Draw
+from tests.support.cases.ranges import one_key_in_each_row
+from tests.support.gpu import assert_same_bits, in_several_waves, normal, run
 from tests.support.oracle import assert_lse_close, assert_rows_close, oracle, relative_l2
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("variant", VARIANTS, ids=str)]
@@ -61,3 +62,8 @@ def test_real_activations(error_ratio, variant, load):
         pytest.skip(str(error))
     out, lse = run(inputs if load == "alone" else in_several_waves(inputs))
     assert error_ratio(f"real, {load}", inputs, out[:1], lse[:1]) <= 2
+
+
+def test_a_row_of_one_key_is_that_key_s_value(variant):
+    inputs, expected = one_key_in_each_row(Draw(variant, "cuda"))
+    assert_same_bits(run(inputs, with_lse=False), expected)

@@ -37,12 +37,10 @@ def draw(kind, variant):
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
 @pytest.mark.parametrize(
-    "kind", ["normal", "causal", "key mask", *(f"peaked {gain}" for gain in (4, 8, 16, 32)), "real"]
+    "kind",
+    ["normal", "causal", "key mask", *(f"peaked {gain}" for gain in (4, 8, 16, 32, 64)), "real"],
 )
-def test_errors_are_close_to_sdpas(request, record_property, kind, variant):
-    if kind == "peaked 32" and variant.dtype == torch.bfloat16:
-        reason = "a row's largest P is rounded, whereas SDPA's is exactly 1"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+def test_errors_are_close_to_sdpas(record_property, kind, variant):
     inputs = draw(kind, variant)
     d_out = torch.randn_like(inputs.query)
     expected = exact_gradients(inputs, d_out)

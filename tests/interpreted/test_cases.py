@@ -1,10 +1,14 @@
 """The whole shared case list against float64."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
+import torch
 
-from tests.interpreted.checks import check_schedules, seed_of, sm_count_for
+from b200_attn._kernels.table import Masking
+from tests.interpreted.checks import assert_same_bits, check_schedules, seed_of, sm_count_for
+from tests.interpreted.kernels import KERNELS, aimed_at
 from tests.interpreted.sampling import (
     by_name,
     is_large,
@@ -14,9 +18,11 @@ from tests.interpreted.sampling import (
     run,
 )
 from tests.ptx_interpreter import SCHEDULES
-from tests.support.cases import CASES, CASES_BY_NAME
-from tests.support.cases.case import BF16_128
-from tests.support.interpreter import ARCHITECTURES
+from tests.support.cases import CASES, CASES_BY_NAME, Draw
+from tests.support.cases.case import BF16, BF16_128, TILE
+from tests.support.cases.ranges import one_key_in_each_row
+from tests.support.interpreter import ARCHITECTURES, run_inputs
+from tests.support.oracle import check
 
 # These differ only in their slope, so the families share them out.
 _LARGE_CLIMBS = {
@@ -67,3 +73,17 @@ def test_case(case, arch, exhaustive):
 @pytest.mark.parametrize("arch", [run(arch, is_sampled=arch == 100) for arch in ARCHITECTURES])
 def test_one_head_of_4096_under_each_schedule(arch):
     check_schedules(CASES_BY_NAME[f"one_head_4096-{BF16_128}"].build("cpu"), arch=arch)
+
+
+@pytest.mark.parametrize(
+    "kernel", [run(each, is_sampled=each.arch != 103) for each in KERNELS if each.variant in BF16]
+)
+def test_a_row_of_one_key_is_that_key_s_value(kernel):
+    """The key's P is not 1, so the divisor must be rounded as P is. The LSE must not be."""
+    q_len = 4 * TILE if "pairs" in kernel.tuning else 100
+    inputs, expected = one_key_in_each_row(Draw(kernel.variant, "cpu"), q_len)
+    if kernel.masking is not Masking.NONE:
+        inputs = replace(inputs, attn_mask=torch.arange(inputs.key.size(2)).view(1, -1) != 9)
+    out, lse = run_inputs(aimed_at(kernel, inputs), **kernel.options)
+    assert_same_bits(out, expected)
+    check(inputs, out, lse)

@@ -47,6 +47,19 @@ def jump(draw, height, keys, rows=slice(None), q_len=100, kv_len=500, heads=1, v
     return inputs
 
 
+def one_key_in_each_row(draw, q_len=100):
+    """Returns a call, and its output to the bit: each row is the value of one key of two.
+
+    They lie in the last two tiles walked, and low enough to leave the reference where it is.
+    """
+    inputs = steered(draw, q_len, 6 * TILE)
+    inputs.key[..., 5, 0], inputs.key[..., TILE + 6, 0] = 1, -1
+    is_first = draw.coin(q_len)
+    inputs.query[..., 0] = torch.where(is_first, 40, -40)
+    inputs.value.add_(inputs.value.sign())  # none is so small that the other keys show in it
+    return inputs, inputs.value[:, :, torch.where(is_first, 5, TILE + 6)]
+
+
 def overflow(draw, keys, **parameters):
     """A jump that stays in bf16's range of P, over values so large that O overflows in its rows.
 
