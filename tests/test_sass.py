@@ -67,6 +67,20 @@ def test_hopper_descriptors_stay_in_uniform_registers(kernel):
         assert moves < products / 2, kind
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_hopper_drops_a_gathered_tile_s_keys_between_exponentials(dtype):
+    """Ahead of them, the selects would cost a call with a mask of keys twice as much."""
+
+    def hidden_selects(block):
+        at = [at for at, each in enumerate(block) if each.is_exponential]
+        if len(at) != _VALUES_UNDER_PV[128]:
+            return 0
+        return sum(each.opcode == "FSEL" for each in block[at[0] : at[-1]])
+
+    blocks = sass.basic_blocks(listing_of_kernel(90, f"attention_{dtype}_d128_sparse"))
+    assert max(map(hidden_selects, blocks)) >= 0.75 * _HOPPER_SCORES
+
+
 @pytest.mark.parametrize("suffix", ["", "_masked"])
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_hopper_8_bit_arithmetic_overlaps_both_products(dtype, suffix):

@@ -181,7 +181,6 @@ class Consumer {
     }
     baton_.pass();
     read_note(storage_, k.barrier(), warp_, walk);
-    if constexpr (Config::kGathers) kv_position_.skip(2 * walk.tiles_to_skip());
     return {k, previous_v};
   }
 
@@ -197,27 +196,10 @@ class Consumer {
 
     // The warps choose for themselves, so the wgmmas, which all four must share, stay outside.
     const bool is_careful = kWhich != WhichTile::kLater || softmax.is_careful();
-    LogScale scale = params_.log_scale;
-    auto step = softmax.plain_step(scale);
-    if (is_careful || walk.kind() != TileKind::kFull) {
-      const MaskOf<Config> mask = mask_of(work, walk);
-      // apply() is long, and one jump over it misses the instruction cache least.
-      if (!mask.changes_nothing()) {
-        scale = mask.template apply<EntryAdder<Config>>(r.s, entries_);
-      }
-      step = is_careful ? softmax.careful_step(r.s, scale, mask.next_may_cross_edge())
-                        : softmax.plain_step(scale);
-    }
-
     constexpr int kEarly =
         kWhich == WhichTile::kLater ? Config::kValuesUnderPv : Config::kFirstValuesUnderPv;
     float early[kEarly];  // PV is still reading P's registers
-#pragma unroll
-    for (int i = 0; i < kEarly; i += 2) {
-      const float2 p = Softmax::exponentiate(r.s, i, step);
-      early[i] = p.x;
-      early[i + 1] = p.y;
-    }
+    auto [step, scale] = begin_tile(r, early, is_careful, work, walk, softmax);
     ptx::pin(early);
     if constexpr (kHasPv) {
       // Either is a loop that ends at once, which ptxas will not lift the wait for PV above.
@@ -233,10 +215,40 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < kEarly; i += 2) set_p(r, i, {early[i], early[i + 1]});
     exponentiate_from<kEarly>(r, step);
+    if constexpr (Config::kGathers) kv_position_.skip(2 * walk.tiles_to_skip());
     next_k_is_full_ = storage_.kv_ring.is_full(kv_position_);
     next_keys_ = {storage_.kv, kv_position_.slot()};
     next_keys_.pin();
     ptx::pin(r.p);
+    return {step, scale};
+  }
+
+  // Masks the scores, and exponentiates the first few.
+  template <int kEarly>
+  __device__ __forceinline__ Outcome begin_tile(Registers& r, float (&early)[kEarly],
+                                                bool is_careful, const Work& work, const Walk& walk,
+                                                Softmax& softmax) {
+    LogScale scale = params_.log_scale;
+    auto step = softmax.plain_step(scale);
+    if constexpr (Config::kGathers) {
+      // A mask of keys makes many such tiles. Their own copy of the exponentials hides the masking.
+      if (!is_careful & walk.only_drops_keys()) {
+        walk.drop_keys(r.s);
+        exponentiate_early(r, early, step);
+        ptx::pin(r.s);
+        return {step, scale};
+      }
+    }
+    if (is_careful || walk.kind() != TileKind::kFull) {
+      const MaskOf<Config> mask = mask_of(work, walk);
+      // apply() is long, and one jump over it misses the instruction cache least.
+      if (!mask.changes_nothing()) {
+        scale = mask.template apply<EntryAdder<Config>>(r.s, entries_);
+      }
+      step = is_careful ? softmax.careful_step(r.s, scale, mask.next_may_cross_edge())
+                        : softmax.plain_step(scale);
+    }
+    exponentiate_early(r, early, step);
     return {step, scale};
   }
 
@@ -284,6 +296,18 @@ class Consumer {
   __device__ __forceinline__ MaskOf<Config> mask_of(const Work& work, const Walk& walk) const {
     const int first_row = work.first_row + cta_row<Config>(params_);
     return {params_, work, first_row + warp_ * Config::kWarpRows, walk};
+  }
+
+  template <int kEarly>
+  static __device__ __forceinline__ void exponentiate_early(const Registers& r,
+                                                            float (&early)[kEarly],
+                                                            typename Softmax::Step& step) {
+#pragma unroll
+    for (int i = 0; i < kEarly; i += 2) {
+      const float2 p = Softmax::exponentiate(r.s, i, step);
+      early[i] = p.x;
+      early[i + 1] = p.y;
+    }
   }
 
   // It leaves the scores as they are, for a second try.

@@ -80,17 +80,10 @@ class GatheredMask {
   __device__ __forceinline__ bool has(uint32_t flag) const { return (flags_ & flag) != 0; }
 
   __device__ __forceinline__ void drop_keys(Values& s) const {
-    const int first_col = Layout::first_col(ptx::fresh_lane_index());
+    const int lane = ptx::fresh_lane_index();
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      if (!has(GatheredTile::kHasBits << half)) continue;
-      const uint2 bits = tile_.bits[half];
-      const uint32_t words[] = {bits.x >> first_col, bits.y >> first_col};
-#pragma unroll
-      for (int i = 0; i < kHalfValues; ++i) {
-        const int col = Layout::col(i);
-        if ((words[col / 32] >> col % 32 & 1) == 0) s[half * kHalfValues + i] = -ptx::kInfinity;
-      }
+      if (has(GatheredTile::kHasBits << half)) tile_.seen.drop_others<Layout>(s, half, lane);
     }
   }
 

@@ -7,15 +7,34 @@
 
 namespace b200_attn {
 
-struct alignas(16) GatheredTile {
+// The keys that the rows see, a bit for each.
+struct alignas(16) SeenKeys {
+  uint2 of_block[kHalves];
+
+  // Masks the others among this lane's scores, in one block.
+  template <class Layout>
+  __device__ __forceinline__ void drop_others(float (&s)[Layout::kValues], int half,
+                                              int lane) const {
+    constexpr int kHalfValues = Layout::kValues / kHalves;
+    const uint2 bits = of_block[half];
+    const uint32_t words[] = {bits.x >> Layout::first_col(lane), bits.y >> Layout::first_col(lane)};
+#pragma unroll
+    for (int i = 0; i < kHalfValues; ++i) {
+      const int col = Layout::col(i);
+      if ((words[col / 32] >> col % 32 & 1) == 0) s[half * kHalfValues + i] = -ptx::kInfinity;
+    }
+  }
+};
+
+struct GatheredTile {
   // In the low bits of keys[0].
-  static constexpr uint32_t kHasBits = 1;  // for the first block; the next bit, for the second
-  static constexpr uint32_t kAltered = ListedTile::kAltered;
+  static constexpr uint32_t kHasBits = 1;  // the first block may drop keys; next bit, the second
+  static constexpr uint32_t kAltered = ListedTile::kAltered;  // by more than the bits can say
   static constexpr uint32_t kPooled = ListedTile::kPooled;
   static constexpr uint32_t kMixed = kHasBits | kHasBits << 1;  // set with either of the last two
   static constexpr uint32_t kFirstFreeFlag = 16;
 
-  uint2 bits[kHalves];    // the keys that the rows see. Set only with kHasBits.
+  SeenKeys seen;
   float scales[kHalves];  // of quantised K, or 0 for a dropped block, whose own may be NaN
   uint32_t keys[kHalves];
 
@@ -30,15 +49,23 @@ struct alignas(16) GatheredTile {
       const bool is_kept = (word & dropped) == 0;
       if constexpr (Config::kIsEightBit)
         scales[half] = is_kept ? scale_of(params, item, word) : 0.0F;
-      if ((word & (dropped | kAltered | kPooled)) == 0) continue;
-      flags |= kHasBits << half | (word & (kAltered | kPooled));
-      bits[half] = is_kept ? bits_of(params, item, rows, word) : uint2{};
+      uint2 bits{~0U, ~0U};
+      if ((word & (dropped | kAltered | kPooled)) != 0) {
+        flags |= kHasBits << half | (word & (bits_say_all(params) ? kPooled : kAltered | kPooled));
+        bits = is_kept ? bits_of(params, item, rows, word) : uint2{};
+      }
+      seen.of_block[half] = bits;
     }
     keys[0] = ListedTile::key_of(tile.blocks[0]) | flags;
     keys[1] = tile.blocks[1];
   }
 
  private:
+  // Whether the call has no entries to read and no diagonal.
+  static __device__ __forceinline__ bool bits_say_all(const AttentionParams& params) {
+    return params.mask.type == MaskType::kNone && params.schedule.edge.sloped_rows == 0;
+  }
+
   static __device__ __forceinline__ uint2 bits_of(const AttentionParams& params, const Item& item,
                                                   int rows, uint32_t word) {
     const Gathering& gathering = params.gathering;

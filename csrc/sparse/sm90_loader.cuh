@@ -75,11 +75,11 @@ class GatheringLoader {
   }
 
  private:
-  // In 8 bits a note takes two trips to L2, which is longer than a private tile lasts. So the notes
-  // of several tiles are made together, by a lane for each half of the rows. The exact kernel's
-  // ring is too short to cover that pause. A warpgroup is done with a note once it has freed its
-  // next tile, which is at most two further on.
-  static constexpr int kNotesAtOnce = Config::kIsEightBit ? 8 : 1;
+  // A note with scales or bits takes two trips to L2, which can be longer than a private tile
+  // lasts. So the notes of several tiles are made together, by a lane for each half of the rows:
+  // as many as the ring has tiles to cover that pause. A warpgroup is done with a note once it has
+  // freed its next tile, which is at most two further on.
+  static constexpr int kNotesAtOnce = Config::kIsEightBit ? 8 : 4;
   static_assert(kNotesAtOnce + Config::kRingSlots / 2 + 2 <= Config::kTilesInTurn);
 
   __device__ __forceinline__ void leave_notes(const Item& item, BlockList list,

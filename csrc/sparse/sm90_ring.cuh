@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/tile_walk.cuh"
+#include "sm90/config.h"
 #include "sparse/gathered_tile.cuh"
 
 namespace b200_attn::sm90 {
@@ -52,6 +53,7 @@ class NotedGathering {
   // The shuffle tells ptxas that the lanes agree.
   __device__ __forceinline__ void arrive_at(const GatheredNote& note, int rows) {
     tile_ = &note.of_rows[rows];
+    seen_ = tile_->seen;
     flags_ = __shfl_sync(ptx::kAllLanes, tile_->keys[0], 0);
     __syncwarp();
   }
@@ -63,11 +65,25 @@ class NotedGathering {
   __device__ __forceinline__ TileKind kind() const {
     return (flags_ & GatheredTile::kMixed) != 0 ? TileKind::kMixed : TileKind::kFull;
   }
+
+  // Whether the tile is mixed, and drop_keys() is all the masking that it needs.
+  __device__ __forceinline__ bool only_drops_keys() const {
+    const uint32_t needs = flags_ % GatheredTile::kFirstFreeFlag;
+    return needs != 0 && needs <= GatheredTile::kMixed;
+  }
+  // It has no branch and no load, so that ptxas can spread it between exponentials.
+  __device__ __forceinline__ void drop_keys(float (&s)[ScoreLayout::kValues]) const {
+    const int lane = ptx::lane_index();
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) seen_.drop_others<ScoreLayout>(s, half, lane);
+  }
+
   __device__ __forceinline__ uint32_t flags() const { return flags_; }
   __device__ __forceinline__ const GatheredTile& tile() const { return *tile_; }
 
  private:
   const GatheredTile* tile_;
+  SeenKeys seen_;
   uint32_t flags_;
 };
 

@@ -136,6 +136,10 @@ def eight_bit_trip(listing: str) -> Trip:
     return min((trip for trip in trips if any(each.opcode == "IGMMA" for each in trip)), key=len)
 
 
+def basic_blocks(listing: str) -> list[Trip]:
+    return [code for _, code in _flow_graph(listing).nodes(data="code")]
+
+
 def _usual(ways: list[_Way]) -> Trip:
     """The very shortest may be a work item's first tile, which has fewer barriers to signal."""
     shortest = min(ways, key=lambda way: len(way.trip))
