@@ -11,7 +11,7 @@ void grow(std::vector<uint32_t>& times, size_t size) {
 
 void take_later(std::vector<uint32_t>& times, const std::vector<uint32_t>& other) {
   grow(times, other.size());
-  for (size_t i = 0; i < other.size(); ++i) times[i] = std::max(times[i], other[i]);
+  std::transform(other.begin(), other.end(), times.begin(), times.begin(), std::ranges::max);
 }
 
 }  // namespace
@@ -68,15 +68,16 @@ void Clock::meet(const Clock& other) {
     std::vector<uint32_t>& times = planes_[plane];
     const std::vector<uint32_t>& others = other.planes_[plane];
     times.resize(std::min(times.size(), others.size()));
-    for (size_t i = 0; i < times.size(); ++i) times[i] = std::min(times[i], others[i]);
+    std::transform(times.begin(), times.end(), others.begin(), times.begin(), std::ranges::min);
   }
 }
 
 Mask LaneClocks::sharing_with_first(Mask lanes) const {
+  if (std::has_single_bit(lanes)) return lanes;
   const Clock* first = clocks_[first_lane(lanes)].get();
   Mask group = 0;
-  for_each_lane(lanes, [&](int lane) { group |= Mask{clocks_[lane].get() == first} << lane; });
-  return group;
+  for (int lane = 0; lane < kLanes; ++lane) group |= Mask{clocks_[lane].get() == first} << lane;
+  return group & lanes;
 }
 
 SharedClock LaneClocks::known_to_all(Mask lanes) const {

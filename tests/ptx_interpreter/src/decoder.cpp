@@ -93,9 +93,11 @@ void decode(const Statement& statement, Symbols& symbols, Kernel& kernel) {
 
 Decoder::Decoder(const Statement& statement, Symbols& symbols, Kernel& kernel)
     : statement_(statement), symbols_(symbols), kernel_(kernel) {
-  std::istringstream words(statement.opcode);
-  std::getline(words, opcode_, '.');
-  for (std::string word; std::getline(words, word, '.');) modifiers_.push_back(word);
+  const std::string_view words = statement.opcode;
+  opcode_ = words.substr(0, words.find('.'));
+  for (size_t dot = opcode_.size(); dot < words.size(); dot += 1 + modifiers_.back().size()) {
+    modifiers_.push_back(words.substr(dot + 1, words.find('.', dot + 1) - dot - 1));
+  }
 }
 
 bool Decoder::take(std::string_view modifier) {
@@ -124,7 +126,7 @@ std::string Decoder::require_any(std::initializer_list<std::string_view> choices
 
 std::string Decoder::require_first(std::initializer_list<std::string_view> choices) {
   const auto first = std::ranges::find_first_of(modifiers_, choices);
-  return first == modifiers_.end() ? require_any(choices) : require_any({std::string(*first)});
+  return first == modifiers_.end() ? require_any(choices) : require_any({*first});
 }
 
 Type Decoder::take_type() {
@@ -260,22 +262,25 @@ void Decoder::finish() const {
 
 std::string Kernel::quote(int line) const {
   constexpr size_t kMaxQuote = 110;
-  std::istringstream words(lines.at(line - 1));
-  std::string text;
-  for (std::string word; words >> word;) text += (text.empty() ? "" : " ") + word;
-  if (text.size() > kMaxQuote) text = text.substr(0, kMaxQuote) + "...";
-  return cat("line ", line, " `", text, "`");
+  size_t start = 0;
+  for (int before = 1; before < line; ++before) start = text.find('\n', start) + 1;
+  std::istringstream words(text.substr(start, text.find('\n', start) - start));
+  std::string quoted;
+  for (std::string word; words >> word;) quoted += (quoted.empty() ? "" : " ") + word;
+  if (quoted.size() > kMaxQuote) quoted = quoted.substr(0, kMaxQuote) + "...";
+  return cat("line ", line, " `", quoted, "`");
 }
 
 Kernel compile(std::string_view text) {
   Module module = parse(text);
   // Running off the end is an exit.
-  module.statements.push_back(
-      {.line = static_cast<int>(module.lines.size()), .labelled = true, .opcode = "exit"});
+  const int last_line = std::ranges::count(text, '\n') + !text.ends_with('\n');
+  module.statements.push_back({.line = last_line, .labelled = true, .opcode = "exit"});
   Kernel kernel{.name = module.entry,
                 .target = module.target,
-                .lines = module.lines,
+                .text = std::string(text),
                 .directives = module.directives};
+  kernel.code.reserve(2 * module.statements.size());  // a few take several instructions
   Symbols symbols(module, kernel);
   for (const Statement& statement : module.statements) {
     kernel.statement_starts.push_back(kernel.code.size());

@@ -101,7 +101,7 @@ class Decoder {
   Symbols& symbols_;
   Kernel& kernel_;
   std::string opcode_;
-  std::vector<std::string> modifiers_;
+  std::vector<std::string_view> modifiers_;  // parts of the statement
   size_t next_operand_ = 0;
   std::vector<uint32_t> reads_;
   std::vector<uint32_t> writes_;

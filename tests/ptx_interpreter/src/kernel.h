@@ -91,7 +91,7 @@ struct Parameter {
 struct Kernel {
   std::string name;
   std::string target;  // as in "sm_100a"; empty if the text names none
-  std::vector<std::string> lines;
+  std::string text;
   std::map<std::string, uint32_t> directives;
   std::vector<Instruction> code;
   std::vector<uint32_t> statement_starts;  // labels name statements, and this finds their code

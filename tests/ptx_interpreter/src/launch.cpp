@@ -75,7 +75,7 @@ void Launch::run() {
     residents.erase(*index);
     order.on_end(*index);
   }
-  memory.end_launch(shadow);
+  memory.end_launch();
 }
 
 // Returns false if the cluster has ended instead.

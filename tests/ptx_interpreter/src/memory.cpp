@@ -30,9 +30,9 @@ Location GlobalMemory::locate(uint64_t address, uint64_t bytes, bool for_writing
        " are in none of the buffers", known);
 }
 
-void GlobalMemory::end_launch(const Shadow& shadow) {
+void GlobalMemory::end_launch() {
   for (Buffer& buffer : buffers_) {
-    for (Cell& cell : buffer.cells) cell = shadow.is_written(cell) ? kWrittenEarlier : kUnwritten;
+    for (Cell& cell : buffer.cells) cell = cell == kUnwritten ? kUnwritten : kWrittenEarlier;
   }
 }
 

@@ -41,7 +41,7 @@ class GlobalMemory {
   [[nodiscard]] bool contains(uint64_t address) const;
   Location locate(uint64_t address, uint64_t bytes, bool for_writing);
   // Orders everything so far before the next launch.
-  void end_launch(const Shadow& shadow);
+  void end_launch();
 
  private:
   struct Buffer {

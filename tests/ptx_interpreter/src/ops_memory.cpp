@@ -73,8 +73,13 @@ void decode_ld(Decoder& decoder) {
   if (is_strong) emit_pause_if_global(decoder, space, address);
   const auto run = [=](Warp& warp, Mask active) {
     AccessId access = 0;
-    for_each_lane(active, [&](int lane) {
+    while (active != 0) {
+      const int lane = first_lane(active);
       const Location from = warp.locate(space, warp.get(address, lane), bytes, lane, false);
+      // Nothing races on a parameter, so one lane reads it for all that have its address.
+      const Mask lanes = from.space == Space::kParam
+                             ? active & warp.lanes_with(address.base, warp.get(address.base, lane))
+                             : lane_bit(lane);
       if (from.cells != nullptr) {
         if (access == 0) access = add_scoped_access(warp, kind, scope);
         Recorder recorder = warp.recorder(access, lane_bit(lane));
@@ -83,10 +88,11 @@ void decode_ld(Decoder& decoder) {
       for (size_t i = 0; i < results.size(); ++i) {
         uint64_t value = 0;
         std::memcpy(&value, from.data + i * step, step);
-        warp.set(results[i], lane,
-                 type.kind == Type::kSigned ? sign_extend(value, type.bits) : value);
+        warp.fill(results[i], lanes,
+                  type.kind == Type::kSigned ? sign_extend(value, type.bits) : value);
       }
-    });
+      active &= ~lanes;
+    }
   };
   decoder.emit(run, is_strong ? Flow::kYield : Flow::kPlain);
 }

@@ -1,7 +1,6 @@
 #include "parser.h"
 
 #include <algorithm>
-#include <cctype>
 #include <utility>
 
 #include "base.h"
@@ -9,11 +8,12 @@
 namespace ptx {
 namespace {
 
-bool is_digit(char c) { return std::isdigit(static_cast<unsigned char>(c)) != 0; }
+bool is_digit(char c) { return c >= '0' && c <= '9'; }
+bool is_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); }
+bool is_blank(char c) { return c == ' ' || c == '\t' || c == '\r' || c == '\n'; }
 
 bool is_word_char(char c) {
-  return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_' || c == '$' || c == '%' ||
-         c == '.';
+  return is_letter(c) || is_digit(c) || c == '_' || c == '$' || c == '%' || c == '.';
 }
 
 // Words keep their dots and double colons, so an opcode with its modifiers is one token.
@@ -61,15 +61,16 @@ class Lexer {
   bool at(std::string_view prefix) const { return text_.substr(position_).starts_with(prefix); }
 
   void move_to(size_t position) {
-    position = std::min(position, text_.size());
-    line_ += std::count(text_.begin() + position_, text_.begin() + position, '\n');
-    position_ = position;
+    for (; position_ < std::min(position, text_.size()); ++position_) {
+      line_ += text_[position_] == '\n';
+    }
   }
 
   void skip_blanks() {
-    while (true) {
-      move_to(text_.find_first_not_of(" \t\r\n", position_));
-      if (at("//")) {
+    while (position_ < text_.size()) {
+      if (is_blank(text_[position_])) {
+        move_to(position_ + 1);
+      } else if (at("//")) {
         move_to(text_.find('\n', position_));
       } else if (at("/*")) {
         move_to(std::min(text_.find("*/", position_), text_.size()) + 2);
@@ -260,6 +261,7 @@ class Parser {
 
   std::vector<Operand> operands(std::string_view closer) {
     std::vector<Operand> result;
+    result.reserve(3);  // as most statements have
     do {
       result.push_back(operand());
     } while (lexer_.accept(","));
@@ -292,11 +294,6 @@ class Parser {
 
 }  // namespace
 
-Module parse(std::string_view text) {
-  Module module = Parser(text).run();
-  std::istringstream lines{std::string(text)};
-  for (std::string line; std::getline(lines, line);) module.lines.push_back(line);
-  return module;
-}
+Module parse(std::string_view text) { return Parser(text).run(); }
 
 }  // namespace ptx

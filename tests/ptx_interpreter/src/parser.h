@@ -46,7 +46,6 @@ struct Variable {
 };
 
 struct Module {
-  std::vector<std::string> lines;
   std::string entry;
   std::string target;
   std::map<std::string, uint32_t> directives;  // of the entry, as in "maxntid" -> 384

@@ -74,7 +74,6 @@ class Shadow {
   AccessId add(const Access& access);
   Access& operator[](AccessId id) { return accesses_[id]; }
   AccessId last_write(Cell cell) const { return nodes_[nodes_[cell].write].access; }
-  bool is_written(Cell cell) const { return nodes_[cell].write != kUnwritten; }
 
  private:
   friend class Recorder;

@@ -29,7 +29,7 @@ Warp::Warp(Launch& launch, Cluster& cluster, Cta& cta, uint32_t index, uint32_t*
 void Warp::fill_fixed_registers() {
   for (const Constant& constant : launch.kernel.constants) {
     const uint64_t rank_bits = constant.is_shared_address ? cta.rank << kSharedRankShift : 0;
-    for (int lane = 0; lane < kLanes; ++lane) set(constant.reg, lane, constant.value | rank_bits);
+    fill(constant.reg, kAllLanes, constant.value | rank_bits);
   }
   const LaunchOptions& options = launch.options;
   for (const SpecialRegister& special : launch.kernel.special_registers) {
@@ -41,11 +41,26 @@ void Warp::fill_fixed_registers() {
   }
 }
 
+void Warp::fill(Reg reg, Mask lanes, uint64_t value) const {
+  if (lanes != kAllLanes) {
+    for_each_lane(lanes, [&](int lane) { set(reg, lane, value); });
+  } else if (reg.bits == 64) {
+    std::fill_n(reinterpret_cast<uint64_t*>(row(reg)), kLanes, value);
+  } else {
+    std::fill_n(row(reg), kLanes, low_bits(value, reg.bits));
+  }
+}
+
+Mask Warp::lanes_with(Reg reg, uint64_t value) const {
+  Mask lanes = 0;
+  for (int lane = 0; lane < kLanes; ++lane) lanes |= Mask{get(reg, lane) == value} << lane;
+  return lanes;
+}
+
 uint64_t Warp::get_uniform(Reg reg, Mask lanes) const {
   const uint64_t value = get(reg, first_lane(lanes));
-  for_each_lane(lanes, [&](int lane) {
-    if (get(reg, lane) != value) fail("divergence", "an operand differs in lane ", lane);
-  });
+  const Mask others = lanes & ~lanes_with(reg, value);
+  if (others != 0) fail("divergence", "an operand differs in lane ", first_lane(others));
   return value;
 }
 

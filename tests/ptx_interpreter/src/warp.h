@@ -64,6 +64,8 @@ class Warp {
   uint64_t get(const Address& address, int lane) const {
     return low_bits(get(address.base, lane) + address.offset, address.base.bits);
   }
+  void fill(Reg reg, Mask lanes, uint64_t value) const;
+  Mask lanes_with(Reg reg, uint64_t value) const;
   uint64_t get_uniform(Reg reg, Mask lanes) const;  // fails unless the lanes agree
   Mask true_lanes(Reg predicate) const;
 
