@@ -34,7 +34,6 @@ class SoftmaxWarp : StageRows<Config> {
       bool has_o = false;
       do {
         take_tile(softmax, mask_of(work, walk), has_o);
-        has_o = true;
       } while (walk.next());
       finish_item(work, softmax.total(0));
     }
@@ -42,21 +41,24 @@ class SoftmaxWarp : StageRows<Config> {
   }
 
  private:
-  __device__ __forceinline__ void take_tile(Softmax& softmax, const Mask& mask, bool has_o) {
+  __device__ __forceinline__ void take_tile(Softmax& softmax, const Mask& mask, bool& has_o) {
     // The lanes agree, but ptxas needs the vote to keep a masked walk in uniform registers.
     const bool is_careful =
         Config::kMasked ? ptx::any_lane(softmax.is_careful()) : softmax.is_careful();
     Scores s;
     float maximum;
     const bool has_maximum = load(s, mask, is_careful, maximum);
-    const LogScale scale = apply_masks(s, mask, is_careful);
-    if (!is_careful) {
-      if (try_plain(softmax, s, scale)) return;
-    }
+    // Where every plain tile is full, masking after the try spares it some copies of `scale`.
+    constexpr bool kPlainIsFull = !Config::kMasked && !Config::kSharesQuery;
+    LogScale scale = params_.log_scale;
+    if constexpr (!kPlainIsFull) scale = apply_masks(s, mask, is_careful);
+    if (!is_careful && try_plain(softmax, s, scale)) return;
+    if constexpr (kPlainIsFull) scale = apply_masks(s, mask, is_careful);
     if (!has_maximum) maximum = Softmax::row_maximum(s, 0);
     const auto step =
         softmax.careful_step(s, scale, mask.next_may_cross_edge(), [&](int) { return maximum; });
     take_careful(softmax, s, step, /*is_second_try=*/!is_careful, has_o);
+    has_o = true;  // an item's first tile is careful
   }
 
   // Returns whether it has found the maximum of the masked scores on the way.
