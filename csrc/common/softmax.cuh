@@ -222,12 +222,14 @@ class OnlineSoftmax {
   }
 
   // PV takes P rounded, which averages out unless one key has nearly all of a row's weight. `peak`
-  // is then that key's P, and the divisor takes it rounded too, so that the error cancels. The key
-  // that set the reference needs none of this: its P is 1.
+  // is then that key's P, and the divisor takes it rounded too, so that the error cancels. With a
+  // smaller share, the key's neighbours in `peak` would decide the rounding. A key that set the
+  // reference needs none of this, since its P is 1, and in fp16's short range such a key does.
   static __device__ __forceinline__ float divisor_of(float sum, float peak) {
     constexpr DataType kType = Config::kProbabilityType;
     const float rounded = ptx::widen_half<kType>(ptx::pack<kType>(peak, peak), 0);
-    return peak > fmaxf(sum * (15.0F / 16), 2.0F) ? sum + (rounded - peak) : sum;
+    const bool is_alone = peak > fmaxf(sum * (255.0F / 256), 2.0F);
+    return Element<kType>::kHasRangeOfFloat && is_alone ? sum + (rounded - peak) : sum;
   }
 
   static __device__ __forceinline__ float lane_sum(const Step& step, int r) {

@@ -19,6 +19,11 @@ pytestmark = pytest.mark.gpu
 
 SDPA = F.scaled_dot_product_attention
 _LIMIT = 1.5  # times SDPA's error
+_KINDS = [
+    *("normal", "causal", "key mask", "real"),
+    *(f"peaked {gain}" for gain in (4, 8, 16, 32, 64)),
+    *(f"sink {nats}" for nats in (9, 10, 11, 12)),
+]
 
 
 def draw(kind, variant):
@@ -32,14 +37,14 @@ def draw(kind, variant):
         return replace(inputs, attn_mask=torch.arange(2000, device="cuda").view(1, 1, 1, -1) < 1785)
     if kind.startswith("peaked"):
         return replace(inputs, query=inputs.query * int(kind.split()[-1]))
+    if kind.startswith("sink"):  # the first key scores this many nats, and is the last one walked
+        inputs.query[..., 0], inputs.key[..., 0] = 2, 0
+        inputs.key[..., 0, 0] = int(kind.split()[-1]) * variant.head_dim**0.5 / 2
     return inputs
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
-@pytest.mark.parametrize(
-    "kind",
-    ["normal", "causal", "key mask", *(f"peaked {gain}" for gain in (4, 8, 16, 32, 64)), "real"],
-)
+@pytest.mark.parametrize("kind", _KINDS)
 def test_errors_are_close_to_sdpas(record_property, kind, variant):
     inputs = draw(kind, variant)
     d_out = torch.randn_like(inputs.query)
