@@ -1,15 +1,14 @@
-"""One rank of test_other_parallelism.py. It saves what it computed, for the test to judge."""
+"""The two ranks of test_other_parallelism.py. Each saves what it computed, to be judged."""
 
 import contextlib
 import sys
-from pathlib import Path
 
 import pytest
-import torch
 import torch.distributed as dist
 from para_attn.para_attn_interface import UlyssesAttnMode, UnifiedAttnMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tests.support.launcher import fork_ranks
 from tests.support.sequence_parallel import in_every_order, torch_context_parallel
 from tests.support.simulated_gpu import SimulatedGpu
 
@@ -27,9 +26,11 @@ LIBRARIES = {
     "context_parallel": context_parallel_on_cpu,
 }
 
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
+
+def run():
     SimulatedGpu().install(pytest.MonkeyPatch())
-    results = {name: in_every_order(enter) for name, enter in LIBRARIES.items()}
-    torch.save(results, Path(sys.argv[1]) / f"{dist.get_rank()}.pt")
-    dist.destroy_process_group()
+    return {name: in_every_order(enter) for name, enter in LIBRARIES.items()}
+
+
+if __name__ == "__main__":
+    fork_ranks(run, 2, folder=sys.argv[1])

@@ -1,7 +1,6 @@
-"""One rank of test_context_parallel.py. It saves what it computed, for the tests to judge."""
+"""The ranks of test_context_parallel.py: `RANKS FOLDER RING_DEGREE...`. Each saves its results."""
 
 import sys
-from pathlib import Path
 from unittest import mock
 
 import diffusers
@@ -16,6 +15,7 @@ from b200_attn import _C
 from b200_attn._kernels import devices
 from b200_attn.integrations.diffusers import register
 from tests.support import denoisers, sol_pipelines
+from tests.support.launcher import fork_ranks
 from tests.support.oracle import Inputs
 from tests.support.simulated_gpu import SimulatedGpu
 
@@ -108,6 +108,5 @@ def run(ring_degree):
 
 if __name__ == "__main__":
     diffusers.logging.set_verbosity_error()
-    with several_gpus.joined():
-        by_ring_degree = {int(degree): run(int(degree)) for degree in sys.argv[2:]}
-        torch.save(by_ring_degree, Path(sys.argv[1]) / f"{dist.get_rank()}.pt")
+    ranks, folder, *degrees = sys.argv[1:]
+    fork_ranks(lambda: {degree: run(degree) for degree in map(int, degrees)}, int(ranks), folder)

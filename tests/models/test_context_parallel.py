@@ -8,7 +8,7 @@ import torch
 
 from tests.models import parallel_rank
 from tests.support import denoisers
-from tests.support.launcher import torchrun
+from tests.support.launcher import run_module
 from tests.support.oracle import check, relative_l2
 
 # With B200_ATTN_TEST_RANKS=4, Ulysses and ring are also tried together.
@@ -25,7 +25,7 @@ def saved(tmp_path_factory):
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "0.pt").exists():
-            torchrun(RANKS, "-m", parallel_rank.__name__, folder, *RING_DEGREES.values())
+            run_module(parallel_rank.__name__, RANKS, folder, *RING_DEGREES.values())
     return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
 
 
