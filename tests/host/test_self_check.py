@@ -174,6 +174,16 @@ FOR_SOL = {"pool_blocks", "measure_blocks", "route_blocks"}
 FOR_LISTS = {"list_blocks", *FOR_SOL}
 
 
+@pytest.fixture
+def undrawn(monkeypatch):
+    """A plan depends on no values, and these would take seconds to draw at a whole GPU's sizes."""
+
+    def empty(draw, *shape, dtype=None):
+        return torch.empty(shape, dtype=dtype or draw.dtype)
+
+    monkeypatch.setattr(probes.Draw, "normal", empty)
+
+
 def plan_of(probe, **gpu):
     tensors = probe.query, probe.key, probe.value, probe.mask
     options = probe.causal, probe.scale, True, *(probe.pattern or ())
@@ -182,6 +192,7 @@ def plan_of(probe, **gpu):
     return plan(*tensors, *options, **preferences, **gpu)
 
 
+@pytest.mark.usefixtures("undrawn")
 @pytest.mark.parametrize(("arch", "sm_count"), [(90, 132), (100, 148), (103, 160)])
 def test_on_a_whole_gpu_the_probes_choose_their_variant_and_every_helper(b200, arch, sm_count):
     b200.arch, b200.sm_count = arch, sm_count
@@ -301,12 +312,10 @@ def test_the_callers_own_error_is_not_laid_on_the_kernel(b200, monkeypatch):
     assert b200.launches == []
 
 
+@pytest.mark.usefixtures("undrawn")
 @pytest.mark.parametrize(("arch", "sm_count"), [(90, 132), (100, 148), (103, 160)])
 def test_the_call_of_video_size_gives_every_sm_many_items(monkeypatch, arch, sm_count):
     monkeypatch.setattr(devices, "find_gpu", lambda device: devices.Gpu("whole", arch, sm_count))
-    monkeypatch.setattr(
-        probes.Draw, "normal", lambda draw, *shape: torch.empty(shape, dtype=draw.dtype)
-    )
     for index, variant in table.variants_of(arch).items():
         probe = stress.probe(torch.device("cpu"), variant)
         planned = plan_of(probe, arch=arch, sm_count=sm_count)

@@ -110,10 +110,11 @@ def test_work_moves_between_pairs_and_the_bits_stay(kind, kernel):
 
 
 @pytest.mark.parametrize("kernel", [run(each, is_sampled=each.is_sampled) for each in _PAIRS])
-def test_a_pair_whose_second_cta_has_no_rows(kernel):
+def test_a_pair_whose_second_cta_has_no_rows(kernel, exhaustive):
     inputs = shapes.plain(Draw(kernel.variant, "cpu"), q_len=64 * TILE + 5, kv_len=TILE + 5)
     assert takes(inputs, kernel)
-    check_schedules(inputs, sm_count=5, **kernel.options)
+    schedules = SCHEDULES if exhaustive else one_schedule(str(kernel))
+    check_schedules(inputs, sm_count=5, schedules=schedules, **kernel.options)
 
 
 @pytest.mark.parametrize("kernel", [run(each, is_sampled=each.is_sampled) for each in _PAIRS])

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.interpreted.checks import each_architecture, sm_count_for
+from tests.interpreted.sampling import one_of_each_family
 from tests.interpreted.traps import trap_on_redo, trap_on_rescale, traps
 from tests.support.cases import CASES, CASES_BY_NAME, VARIANTS, Tag
 from tests.support.cases.case import BF16
@@ -82,7 +83,7 @@ def test_unequal_rows_are_put_in_order(arch):
         assert "order_jobs" in [launch.kernel for launch in launches_of(case, arch)], case
 
 
-@each_architecture
+@one_of_each_family
 @pytest.mark.parametrize(
     "case", [c for c in CASES if Tag.REDO in c.tags and c.variant in BF16], ids=str
 )

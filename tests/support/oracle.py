@@ -83,8 +83,7 @@ def oracle(inputs: Inputs, rows: Tensor | None = None) -> Expected:
         return _each_sequence(inputs, rows)
     query, key, value = inputs.query, inputs.key.double(), inputs.value.double()
     if inputs.enable_gqa:
-        key = key.repeat_interleave(query.size(-3) // key.size(-3), dim=-3)
-        value = value.repeat_interleave(query.size(-3) // value.size(-3), dim=-3)
+        key, value = (_for_each_head(query, each) for each in (key, value))
     scale = query.size(-1) ** -0.5 if inputs.scale is None else inputs.scale
     scores_per_row = math.prod(query.shape[:-2]) * key.size(-2)
     chunks = rows.split(max(1, _SCORES_PER_CHUNK // max(1, scores_per_row)))
@@ -105,6 +104,12 @@ def oracle(inputs: Inputs, rows: Tensor | None = None) -> Expected:
         outs.append(out.masked_fill((lse == -math.inf).unsqueeze(-1), 0.0))
         lses.append(lse)
     return Expected(torch.cat(outs, dim=-2), torch.cat(lses, dim=-1))
+
+
+def _for_each_head(query: Tensor, grouped: Tensor) -> Tensor:
+    """A single head is left to broadcast."""
+    heads = grouped.size(-3)
+    return grouped if heads == 1 else grouped.repeat_interleave(query.size(-3) // heads, dim=-3)
 
 
 def sequence_spans(inputs: Inputs) -> list[tuple[slice, slice]]:

@@ -25,8 +25,9 @@ _LINE = re.compile(
     re.MULTILINE,
 )
 _LABEL = re.compile(r"\.L_\w+")
-_BRANCHES = ("BRA", "BRX", "BRXU")
-_ENDS = ("EXIT", "RET", "BPT")
+_BRANCHES = ("BRA",)
+# An indirect branch picks among Blackwell's small roles, so no softmax lies behind it.
+_ENDS = ("EXIT", "RET", "BPT", "BRX", "BRXU")
 _FEWEST_LOADS_OF_ENTRIES = 8  # from shared memory, where a tile's mask has been staged
 
 
@@ -110,7 +111,9 @@ def disassemble(cubin: bytes) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        return subprocess.check_output([nvdisasm, "--print-code", file.name], text=True)
+        # The analysis takes most of its time, and only finds the targets of indirect branches.
+        command = [nvdisasm, "--print-code", "--no-dataflow", file.name]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
 def softmax_trips(listing: str, scores: int) -> dict[str, Trip]:
