@@ -187,7 +187,7 @@ class OnlineSoftmax {
     for (int step = 1; step < Layout::kLanesPerRow; step *= 2) {
       sum += __shfl_xor_sync(ptx::kAllLanes, sum, step);
     }
-    return {reference_[r], sum, divisor_of(sum, largest_in_row(peak_[r])), headroom()};
+    return {reference_[r], sum, divisor_of(sum, peak_[r]), headroom()};
   }
 
   // Of this lane's values from kBegin on. Four chains keep the dependent instructions short.
@@ -225,11 +225,12 @@ class OnlineSoftmax {
   // is then that key's P, and the divisor takes it rounded too, so that the error cancels. With a
   // smaller share, the key's neighbours in `peak` would decide the rounding. A key that set the
   // reference needs none of this, since its P is 1, and in fp16's short range such a key does.
-  static __device__ __forceinline__ float divisor_of(float sum, float peak) {
+  static __device__ __forceinline__ float divisor_of(float sum, float lane_peak) {
     constexpr DataType kType = Config::kProbabilityType;
+    if (!Element<kType>::kHasRangeOfFloat) return sum;
+    const float peak = largest_in_row(lane_peak);
     const float rounded = ptx::widen_half<kType>(ptx::pack<kType>(peak, peak), 0);
-    const bool is_alone = peak > fmaxf(sum * (255.0F / 256), 2.0F);
-    return Element<kType>::kHasRangeOfFloat && is_alone ? sum + (rounded - peak) : sum;
+    return peak > fmaxf(sum * (255.0F / 256), 2.0F) ? sum + (rounded - peak) : sum;
   }
 
   static __device__ __forceinline__ float lane_sum(const Step& step, int r) {
