@@ -1,9 +1,6 @@
 """xfuser from PyPI, left at its default backend, under Ulysses and ring."""
 
 import importlib.util
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -15,7 +12,7 @@ if importlib.util.find_spec("xfuser") is None:  # importing it takes seconds
 from tests.stacks.hosts import assert_agrees
 from tests.stacks.xdit_inputs import JOINT, keys_kept, peaked_qkv
 from tests.support import denoisers
-from tests.support.launcher import ROOT
+from tests.support.launcher import run_module
 from tests.support.oracle import assert_rows_close
 
 ON_GPU = [pytest.param("cuda", ranks, marks=pytest.mark.gpu) for ranks in (1, 2)]
@@ -67,11 +64,7 @@ def check_within_a_rank(result):
 def test_every_call_is_served_and_matches_one_process(
     device, ranks, tmp_path, subtests, record_property
 ):
-    command = [sys.executable, "-m", "tests.stacks.xdit_ranks", device, str(ranks), tmp_path]
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
-    if device == "cpu":
-        environment["CUDA_VISIBLE_DEVICES"] = ""
-    subprocess.run(command, cwd=ROOT, env=environment, check=True, timeout=600)
+    run_module("tests.stacks.xdit_ranks", device, ranks, tmp_path, on_gpu=device != "cpu")
     results = [torch.load(tmp_path / f"{rank}.pt") for rank in range(ranks)]
     wan = denoisers.build("Wan", device)
     for kind in ("ulysses", "ring"):
