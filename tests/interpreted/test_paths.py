@@ -3,7 +3,6 @@
 import pytest
 
 from tests.interpreted.checks import each_architecture, sm_count_for
-from tests.interpreted.sampling import one_of_each_family
 from tests.interpreted.traps import trap_on_redo, trap_on_rescale, traps
 from tests.support.cases import CASES, CASES_BY_NAME, VARIANTS, Tag
 from tests.support.cases.case import BF16
@@ -83,7 +82,7 @@ def test_unequal_rows_are_put_in_order(arch):
         assert "order_jobs" in [launch.kernel for launch in launches_of(case, arch)], case
 
 
-@one_of_each_family
+@each_architecture
 @pytest.mark.parametrize(
     "case", [c for c in CASES if Tag.REDO in c.tags and c.variant in BF16], ids=str
 )
